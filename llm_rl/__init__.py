@@ -1,0 +1,40 @@
+"""Critic-free reinforcement learning for language models."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from llm_rl.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from llm_rl.recipe import RecipeLike
+    from llm_rl.runs.result import TrainingResult
+
+__all__ = ["InputError", "TrainingError", "train"]
+
+
+def train(
+    recipe: "RecipeLike",
+    overrides: Sequence[str] = (),
+    *,
+    rewards: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    dataset: Iterable[Mapping[str, Any]] | None = None,
+    eval_dataset: Iterable[Mapping[str, Any]] | None = None,
+) -> "TrainingResult":
+    """Trains, or resumes the run in the recipe's `run.dir`.
+
+    `recipe` is a shipped recipe's name, a path or a mapping, and `overrides` are `key=value` strings.
+    `rewards`, `dataset` and `eval_dataset` take the place of the recipe's own.
+    """
+    # Imported by stages, so that a mistake in the recipe is reported before torch has loaded.
+    from llm_rl.recipe import load_recipe
+
+    loaded = load_recipe(recipe, [overrides] if isinstance(overrides, str) else overrides)
+
+    from llm_rl.job import prepare_job
+    from llm_rl.loop import run_job
+    from reward_models import RewardError
+
+    try:
+        return run_job(prepare_job(loaded, [rewards] if callable(rewards) else rewards, dataset, eval_dataset))
+    except RewardError as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,1 @@
+"""Advantages, surrogates and the KL penalty, as pure functions. docs/algorithms.md gives the formulas."""

@@ -1,0 +1,36 @@
+"""Critic-free advantages: each completion's reward against the others of its group."""
+
+import statistics
+from collections.abc import Sequence
+
+from llm_rl.config import AdvantageConfig
+
+Rewards = Sequence[float | None]
+
+
+def group_advantages(groups: Sequence[Rewards], config: AdvantageConfig) -> list[list[float]]:
+    """One advantage a reward. A missing reward gets zero and does not move the others."""
+    batch_std = _std([reward for group in groups for reward in group if reward is not None])
+    return [_one_group(group, config, batch_std) for group in groups]
+
+
+def _one_group(rewards: Rewards, config: AdvantageConfig, batch_std: float) -> list[float]:
+    valid = [reward for reward in rewards if reward is not None]
+    if len(valid) < 2:
+        return [0.0] * len(rewards)
+    # statistics.mean is exact, so equal rewards leave no residue for the scale to blow up.
+    mean = statistics.mean(valid)
+    match config.type:
+        case "grpo":
+            scale = 1 / max(_std(valid), config.std_floor)
+        case "batch":
+            scale = 1 / max(batch_std, config.std_floor)
+        case "rloo":
+            scale = len(valid) / (len(valid) - 1)
+        case "mean":
+            scale = 1.0
+    return [0.0 if reward is None else (reward - mean) * scale for reward in rewards]
+
+
+def _std(values: Sequence[float]) -> float:
+    return statistics.stdev(values) if len(values) > 1 else 0.0

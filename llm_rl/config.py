@@ -1,0 +1,191 @@
+"""The recipe's schema. docs/recipes.md describes every key."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+
+Location = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda v: os.path.expanduser(v) if isinstance(v, str | os.PathLike) else v),
+]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    alpha: Positive | None = None
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+
+
+class ModelConfig(Section):
+    name: Location
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    lora: LoraConfig | None = None
+
+
+class Source(Section):
+    """A file, a hub dataset or `arithmetic`. A bare string stands for `{name: ...}`."""
+
+    name: Location
+    config: str | None = None
+    split: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | os.PathLike) else value
+
+    @model_serializer
+    def _shortest_form(self) -> str | dict[str, str]:
+        given = {key: value for key, value in self if value is not None}
+        return given if len(given) > 1 else self.name
+
+
+class DataConfig(Section):
+    train: Source | None = None
+    eval: Source | None = None
+    holdout: Share | None = None
+    passes: Count | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    system_prompt: str | None = None
+    chat_template: bool = True
+    chat_template_args: dict[str, Any] = {}
+    max_prompt_tokens: Count = 2048
+
+    @model_validator(mode="after")
+    def _one_evaluation_set(self) -> Self:
+        if self.eval and self.holdout:
+            raise ValueError("eval and holdout both give evaluation data; set one of them to null")
+        return self
+
+
+class MathRewardConfig(Section):
+    type: Literal["math"] = "math"
+    weight: float = 1.0
+
+
+class PythonRewardConfig(Section):
+    type: Literal["python"] = "python"
+    function: str
+    weight: float = 1.0
+
+
+RewardConfig = Annotated[MathRewardConfig | PythonRewardConfig, Field(discriminator="type")]
+
+
+class SamplingConfig(Section):
+    backend: Literal["auto", "vllm", "server", "embedded"] = "auto"
+    prompts_per_step: Annotated[int, Field(ge=1, le=65_536)] = 16
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 8
+    max_new_tokens: Count = 512
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    memory_share: Share = 0.3
+    max_gap: Positive = 0.1
+
+
+class ClipLoss(Section):
+    type: Literal["clip"] = "clip"
+    epsilon: Share = 0.2
+    epsilon_high: Positive | None = None
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+
+    @property
+    def band(self) -> tuple[float, float]:
+        return 1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)
+
+
+class SpoLoss(Section):
+    type: Literal["spo"] = "spo"
+    epsilon: Share = 0.2
+    cap: float | None = 2.0
+
+    @property
+    def band(self) -> tuple[float, float]:
+        return 1 - self.epsilon, 1 + self.epsilon
+
+    @model_validator(mode="after")
+    def _cap_is_past_the_maximum(self) -> Self:
+        if self.cap is not None and self.cap <= 1 + self.epsilon:
+            raise ValueError(f"cap must be above 1 + epsilon ({1 + self.epsilon:g}), or null")
+        return self
+
+
+LossConfig = Annotated[ClipLoss | SpoLoss, Field(discriminator="type")]
+Aggregation = Literal["token", "completion", "constant"]
+
+
+class AdvantageConfig(Section):
+    type: Literal["grpo", "mean", "rloo", "batch"] = "grpo"
+    std_floor: Positive = 0.05
+
+
+class KlConfig(Section):
+    coef: NonNegative = 0.02
+
+
+class AlgorithmConfig(Section):
+    loss: LossConfig = ClipLoss()
+    advantage: AdvantageConfig = AdvantageConfig()
+    kl: KlConfig = KlConfig()
+    aggregation: Aggregation = "token"
+    epochs: Count = 1
+    minibatches: Count = 1
+    mask_truncated: bool = False
+
+
+class OptimizerConfig(Section):
+    lr: NonNegative | None = None
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+
+
+class MemoryConfig(Section):
+    micro_batch_tokens: Count | None = None
+    activation_checkpointing: bool | None = None
+
+
+class EvaluationConfig(Section):
+    limit: Count | None = 500
+    samples: Annotated[int, Field(ge=1, le=4096)] = 1
+    temperature: NonNegative = 0.0
+
+
+class RunConfig(Section):
+    dir: Location = "runs/run"
+    steps: Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    save_every: Annotated[int, Field(ge=0)] = 50
+    eval_every: Annotated[int, Field(ge=0)] = 50
+
+
+class Recipe(Section):
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [MathRewardConfig()]
+    sampling: SamplingConfig = SamplingConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    memory: MemoryConfig = MemoryConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    run: RunConfig = RunConfig()
+
+    @property
+    def peak_lr(self) -> float:
+        if self.optimizer.lr is not None:
+            return self.optimizer.lr
+        return 2e-5 if self.model.lora else 2e-6

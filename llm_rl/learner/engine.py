@@ -1,0 +1,90 @@
+"""What the learner needs from an optimizer, and the one-process implementation of it."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from llm_rl.config import OptimizerConfig
+from llm_rl.policy.model import Policy
+
+StateKind = Literal["master", "exp_avg", "exp_avg_sq"]
+STATE_KINDS: tuple[StateKind, ...] = ("master", "exp_avg", "exp_avg_sq")
+
+
+class Engine(Protocol):
+    """Every rank makes the same calls in the same order."""
+
+    module: nn.Module
+    """The scorer, as forward passes must call it."""
+    optimizer: torch.optim.Optimizer
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds to the gradient, which is the plain sum over all calls on all ranks."""
+
+    def step(self) -> float:
+        """Clips, applies and clears the gradient, and returns its norm. If that is not finite, nothing changes."""
+
+    def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
+        """The whole fp32 tensor. The moments exist after the first step."""
+
+    def write(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None: ...
+
+
+def adamw(parameters: Iterable[Tensor], config: OptimizerConfig) -> torch.optim.AdamW:
+    betas = (config.beta1, config.beta2)
+    return torch.optim.AdamW(parameters, lr=0.0, betas=betas, weight_decay=config.weight_decay, fused=True)
+
+
+class TorchEngine:
+    """Computes in the model's dtype; accumulates gradients and takes steps on fp32 master weights."""
+
+    def __init__(self, policy: Policy, config: OptimizerConfig) -> None:
+        self.module: nn.Module = policy.scorer
+        self._max_norm = config.max_grad_norm or math.inf
+        # For an fp32 parameter, the master is the same memory.
+        self._masters = {parameter: parameter.detach().float() for parameter in policy.trained_parameters().values()}
+        for parameter, master in self._masters.items():
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        self.optimizer: torch.optim.Optimizer = adamw(self._masters.values(), config)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    @torch.no_grad()
+    def step(self) -> float:
+        masters = list(self._masters.values())
+        for master in masters:
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        if norm.isfinite():
+            if norm > self._max_norm:
+                nn.utils.clip_grads_with_norm_(masters, self._max_norm, norm)
+            self.optimizer.step()
+            for parameter, master in self._masters.items():
+                parameter.copy_(master)
+        self.optimizer.zero_grad()
+        return norm.item()
+
+    def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
+        master = self._masters[parameter]
+        return master if kind == "master" else self.optimizer.state[master][kind]
+
+    @torch.no_grad()
+    def write(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None:
+        self.read(parameter, kind).copy_(value)
+        if kind == "master":
+            parameter.copy_(value)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    if master.grad is None:
+        master.grad = parameter.grad.float()
+    else:
+        master.grad += parameter.grad
+    parameter.grad = None

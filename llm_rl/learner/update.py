@@ -1,0 +1,191 @@
+"""The update: reference and old log-probabilities, then epochs of mini-batches."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from llm_rl.algorithms.kl import kl_estimate
+from llm_rl.algorithms.objective import has_gradient, token_objective, token_weights
+from llm_rl.config import Recipe
+from llm_rl.learner.engine import STATE_KINDS, Engine, StateKind, TorchEngine
+from llm_rl.learner.memory import token_budget
+from llm_rl.learner.tally import Tally
+from llm_rl.learner.zero import ZeroEngine, wants_deepspeed
+from llm_rl.policy.model import Policy
+from llm_rl.policy.packing import plan_micro_batches
+from llm_rl.policy.scorers import FastScorer, Inputs
+from llm_rl.ranks import Ranks
+from llm_rl.records import Completion, Rollout
+
+# Stands in where a rank has less work than the others: sharded ranks must make equal numbers of passes.
+_FILLER = Rollout((0,), Completion([0, 0], [0.0, 0.0], truncated=False), [0.0, 0.0])
+_GAP_PROBE_ROLLOUTS = 8
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """Means are per token. One is None where the update had no way to measure it."""
+
+    kl: float | None
+    kl_old: float | None
+    total_variation: float | None
+    outside_band: float | None
+    grad_norm: float
+    sampler_gap: float
+    scored_tokens: int
+    optimizer_steps: int
+    skipped_steps: int
+
+
+@dataclass
+class _MicroBatch:
+    """Tensors other than `inputs` have one entry a completion token."""
+
+    inputs: Inputs
+    advantages: Tensor
+    weights: Tensor
+    sampler: Tensor
+    is_filler: bool
+    reference: Tensor | None = None
+    old: Tensor | None = None
+
+
+class Learner:
+    def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks) -> None:
+        self.policy, self._recipe, self._algorithm, self._ranks = policy, recipe, recipe.algorithm, ranks
+        self.engine: Engine = (
+            ZeroEngine(policy, recipe.optimizer, ranks)
+            if wants_deepspeed(ranks)
+            else TorchEngine(policy, recipe.optimizer)
+        )
+        self.optimizer_steps = 0
+
+    def update(self, rollouts: Sequence[Rollout], lr: float) -> UpdateReport:
+        """Every rank passes the same, global batch."""
+        tally, norms = Tally(), []
+        minibatches = self._minibatches(rollouts)
+        with torch.no_grad():
+            if self._algorithm.kl.coef > 0:
+                self._score_reference([batch for minibatch in minibatches for batch in minibatch])
+            # The first mini-batch's own forward pass will give its old log-probabilities.
+            unscored = [batch for minibatch in minibatches[1:] for batch in minibatch]
+            if not minibatches:
+                # Nothing to learn from, but a broken sampler looks just like this, so the gap is still measured.
+                probe = rollouts[:_GAP_PROBE_ROLLOUTS]
+                unscored = self._micro_batches(probe, [0.0] * len(probe))
+            for batch in unscored:
+                self._set_old(batch, self._forward(batch), tally)
+        for _ in range(self._algorithm.epochs):
+            for minibatch in minibatches:
+                for batch in minibatch:
+                    self.engine.backward(self._loss(batch, tally))
+                norms.append(self._step(lr))
+
+        finite = [norm for norm in norms if math.isfinite(norm)]
+        self.optimizer_steps += len(finite)
+        means, counts = tally.over_ranks(self._ranks)
+        return UpdateReport(
+            kl=means.get("kl"),
+            kl_old=means.get("kl_old"),
+            total_variation=means.get("total_variation"),
+            outside_band=means.get("outside_band"),
+            grad_norm=statistics.fmean(finite or [0.0]),
+            sampler_gap=means["sampler_gap"],
+            scored_tokens=counts["sampler_gap"],
+            optimizer_steps=len(finite),
+            skipped_steps=len(norms) - len(finite),
+        )
+
+    def state(self, kind: StateKind) -> Iterator[tuple[str, Tensor]]:
+        """Whole fp32 tensors by parameter name, whatever the engine. Every rank must take them all."""
+        for name, parameter in self.policy.trained_parameters().items():
+            if kind == "master" or self.optimizer_steps:
+                yield name, self.engine.read(parameter, kind)
+            else:
+                yield name, torch.zeros(parameter.shape)
+
+    def restore(self, read: Callable[[StateKind, str], Tensor], optimizer_steps: int) -> None:
+        # Optimizers make their moments at the first step, so take one that changes nothing.
+        self.engine.backward(self._forward(self._micro_batch([], [])).sum() * 0)
+        self._step(lr=0.0)
+        for kind in STATE_KINDS:
+            for name, parameter in self.policy.trained_parameters().items():
+                self.engine.write(parameter, kind, read(kind, name).to(self._ranks.device))
+        for state in self.engine.optimizer.state.values():
+            state["step"].fill_(optimizer_steps)
+        self.optimizer_steps = optimizer_steps
+
+    def _minibatches(self, rollouts: Sequence[Rollout]) -> list[list[_MicroBatch]]:
+        """This rank's part of each global mini-batch that has anything to learn from."""
+        config = self._algorithm
+        kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.completion.truncated)]
+        count = min(config.minibatches, len(kept))
+        minibatches = []
+        for start, stop in pairwise(len(kept) * part // max(count, 1) for part in range(count + 1)):
+            members = kept[start:stop]
+            weights = token_weights([len(r) for r in members], config.aggregation, self._recipe.sampling.max_new_tokens)
+            active = [index for index, rollout in enumerate(members) if has_gradient(rollout.advantages, config)]
+            if active:
+                minibatches.append(self._micro_batches([members[i] for i in active], [weights[i] for i in active]))
+        return minibatches
+
+    def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[_MicroBatch]:
+        budget = token_budget(self._recipe.memory, self.policy, self._ranks)
+        plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(self.policy.scorer, FastScorer))
+        return [
+            self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices])
+            for indices in plan[self._ranks.rank]
+        ]
+
+    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> _MicroBatch:
+        scorer, is_filler = self.policy.scorer, not rollouts
+        if is_filler:
+            rollouts, weights = [_FILLER], [0.0]
+        return _MicroBatch(
+            inputs=scorer.prepare(rollouts),
+            advantages=scorer.tensor([value for rollout in rollouts for value in rollout.advantages]),
+            weights=scorer.tensor(
+                [w for rollout, w in zip(rollouts, weights, strict=True) for _ in range(len(rollout))]
+            ),
+            sampler=scorer.tensor([value for rollout in rollouts for value in rollout.completion.logprobs]),
+            is_filler=is_filler,
+        )
+
+    def _forward(self, batch: _MicroBatch) -> Tensor:
+        return self.engine.module(batch.inputs, self._recipe.sampling.temperature)
+
+    def _score_reference(self, batches: Sequence[_MicroBatch]) -> None:
+        with self.policy.reference() as reference:
+            for batch in batches:
+                batch.reference = reference(batch.inputs, self._recipe.sampling.temperature)
+
+    def _set_old(self, batch: _MicroBatch, old: Tensor, tally: Tally) -> Tensor:
+        batch.old = old
+        if not batch.is_filler:
+            tally.add(sampler_gap=(old - batch.sampler).abs())
+            if batch.reference is not None:
+                tally.add(kl=kl_estimate(old, old, batch.reference))
+        return old
+
+    def _loss(self, batch: _MicroBatch, tally: Tally) -> Tensor:
+        policy = self._forward(batch)
+        old = self._set_old(batch, policy.detach(), tally) if batch.old is None else batch.old
+        if not batch.is_filler:
+            ratio, (low, high) = (policy.detach() - old).double().exp(), self._algorithm.loss.band
+            tally.add(
+                kl_old=kl_estimate(old, old, policy),
+                total_variation=(ratio - 1).abs() / 2,
+                outside_band=(ratio < low) | (ratio > high),
+            )
+        objective = token_objective(policy, old, batch.sampler, batch.reference, batch.advantages, self._algorithm)
+        return -(objective * batch.weights).sum()
+
+    def _step(self, lr: float) -> float:
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        return self.engine.step()

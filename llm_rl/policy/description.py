@@ -1,0 +1,90 @@
+"""Everything about a model that is known before its weights load."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from llm_rl.config import ModelConfig
+from llm_rl.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    base: str
+    """The hub name or absolute path of the full weights."""
+    adapter: str | None
+    """The same for a LoRA adapter that the run starts from."""
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+
+def describe_model(name: str) -> ModelDescription:
+    name = _absolute(name)
+    try:
+        adapter_config = _optional_file(name, "adapter_config.json")
+        base = name
+        if adapter_config:
+            base = _absolute(json.loads(Path(adapter_config).read_bytes())["base_model_name_or_path"])
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        has_tokenizer = _optional_file(name, "tokenizer_config.json")
+        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=False)
+        has_generation = _optional_file(base, "generation_config.json")
+        generation = GenerationConfig.from_pretrained(base) if has_generation else None
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the model '{name}': {first_line(error)}\n"
+            "Set model.name to a Hugging Face model such as HuggingFaceTB/SmolLM2-135M-Instruct, or to a model "
+            "or checkpoint folder. For a gated model, run `hf auth login` first."
+        ) from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_decoder", True) is False:
+        raise InputError(f"'{name}' ({config.model_type}) is not a causal language model. Set model.name to one.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"'{name}' is quantised and cannot be trained. Set model.name to its unquantised version.")
+    stop_ids: set[int] = set()
+    for owner in (tokenizer, config, config.get_text_config(), generation):
+        declared = getattr(owner, "eos_token_id", None)
+        stop_ids.update([declared] if isinstance(declared, int) else declared or [])
+    return ModelDescription(base, name if adapter_config else None, config, tokenizer, frozenset(stop_ids))
+
+
+def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Keys and values over all layers. An overestimate where some layers have no attention."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    return 2 * text.num_hidden_layers * kv_heads * head_size * dtype.itemsize
+
+
+def _absolute(name: str) -> str:
+    if Path(name).exists():
+        return str(Path(name).resolve())
+    if name.startswith((".", "/")) or name.count("/") > 1:
+        raise InputError(f"The model folder {name} does not exist. Correct model.name.")
+    return name
+
+
+def _optional_file(name: str, filename: str) -> str | None:
+    return cached_file(
+        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )

@@ -1,0 +1,105 @@
+"""LoRA through peft: attaching an adapter, switching to the starting policy, and writing the adapter out."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from llm_rl.config import LoraConfig
+from llm_rl.errors import InputError
+from llm_rl.policy.description import ModelDescription
+
+_TRAINED, _REFERENCE = "default", "reference"
+
+
+def adapter_settings(description: ModelDescription, config: LoraConfig) -> Any:
+    """The peft configuration to train with, checked against the model without loading weights."""
+    if description.adapter:
+        return _continued_settings(description.adapter, config)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(description.config)
+    linear = {
+        name: module
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not skeleton.get_output_embeddings()
+    }
+    choices = sorted({name.rpartition(".")[2] for name in linear})
+    for target in config.targets or []:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise InputError(f"model.lora.targets: '{target}' is no inner linear layer. Choose from {choices}.")
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=config.targets or choices,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+
+
+def _continued_settings(adapter: str, config: LoraConfig) -> Any:
+    settings = peft.PeftConfig.from_pretrained(adapter)
+    fix = "or set model.lora=null to merge it and tune all weights"
+    extras = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "trainable_token_indices", "lora_bias")
+    plain = settings.peft_type == "LORA" and settings.bias == "none"
+    if not plain or any(getattr(settings, extra) for extra in extras):
+        raise InputError(f"Only a plain LoRA adapter can be trained further. Start from another than {adapter}, {fix}.")
+    targets_differ = config.targets and set(config.targets) != set(settings.target_modules)
+    if config.rank != settings.r or config.alpha not in (None, settings.lora_alpha) or targets_differ:
+        raise InputError(
+            f"The adapter {adapter} has rank {settings.r} and alpha {settings.lora_alpha}, and its targets are fixed. "
+            f"Set model.lora='{{rank: {settings.r}}}' to train it further, {fix}."
+        )
+    settings.inference_mode = False
+    return settings
+
+
+def merge_adapter(model: Any, adapter: str) -> Any:
+    return peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().requires_grad_(True)
+
+
+class Adapter:
+    """The trained adapter, placed inside `model`. It is never merged, so the base weights never change."""
+
+    def __init__(self, model: Any, settings: Any, start_from: str | None, seed: int) -> None:
+        # The adapter computes in the model's dtype; the learner keeps its fp32 master copy.
+        options: dict[str, Any] = {"autocast_adapter_dtype": False}
+        if start_from:
+            self._peft = peft.PeftModel.from_pretrained(model, start_from, is_trainable=True, **options)
+            self._peft.load_adapter(start_from, _REFERENCE, **options)
+        else:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                self._peft = peft.get_peft_model(model, copy.deepcopy(settings), **options)
+        self._peft.set_adapter(_TRAINED)
+        self.settings = self._peft.peft_config[_TRAINED]
+        self.settings.base_model_name_or_path = model.name_or_path
+
+    @contextmanager
+    def as_it_started(self) -> Iterator[None]:
+        if _REFERENCE not in self._peft.peft_config:
+            with self._peft.disable_adapter():
+                yield
+            return
+        self._peft.set_adapter(_REFERENCE)
+        try:
+            yield
+        finally:
+            self._peft.set_adapter(_TRAINED)
+
+
+def write_adapter(settings: Any, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes trained parameters, named as in the model, in the form that peft and vLLM load."""
+    settings.save_pretrained(folder)
+    tensors = {
+        "base_model.model." + name.replace(f".{_TRAINED}.", "."): tensor.to("cpu", copy=True)
+        for name, tensor in weights
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

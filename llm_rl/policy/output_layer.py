@@ -1,0 +1,81 @@
+"""Log-probabilities of chosen tokens from hidden states, without ever holding the full logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Logits held at once. On a CPU, a tile that stays in the cache; on a GPU, one that fills the device.
+TILE_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}
+
+
+class OutputLayer(nn.Module):
+    """A module that owns the weight, so that ZeRO-3 gathers it once around all tiles, forward and backward."""
+
+    def __init__(self, weight: nn.Parameter, softcap: float | None) -> None:
+        super().__init__()
+        self.weight, self.softcap = weight, softcap
+
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """[tokens, hidden size] and [tokens] to fp32 [tokens]."""
+        return _TiledLogProbs.apply(hidden, self.weight, targets, temperature, self.softcap)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All logits of a few rows, for sampling."""
+        return _logits(hidden, self.weight, self.softcap)
+
+
+def _logits(hidden: Tensor, weight: Tensor, softcap: float | None) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
+
+
+def _tiles(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Slices of the vocabulary, each with the targets' columns in it and whether they lie in it at all.
+
+    Tiling the vocabulary, not the tokens, writes each row of the weight's gradient once.
+    """
+    width = max(128, TILE_ELEMENTS[weight.device.type] // len(targets) // 128 * 128)
+    for start in range(0, len(weight), width):
+        stop = min(start + width, len(weight))
+        columns = (targets - start).clamp(0, stop - start - 1)
+        yield slice(start, stop), columns[:, None], (columns + start == targets)[:, None]
+
+
+class _TiledLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, softcap: float | None
+    ) -> Tensor:
+        chosen = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
+        normaliser = torch.full_like(chosen, -torch.inf)
+        for tile, columns, inside in _tiles(weight, targets):
+            logits = _logits(hidden, weight[tile], softcap)
+            if temperature != 1:
+                logits /= temperature
+            chosen = torch.where(inside, logits.gather(1, columns), chosen)
+            peak = logits.amax(1, keepdim=True)
+            normaliser = torch.logaddexp(normaliser, logits.sub_(peak).exp_().sum(1, keepdim=True).log() + peak)
+        ctx.save_for_backward(hidden, weight, targets, normaliser)
+        ctx.settings = temperature, softcap
+        return (chosen - normaliser)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        hidden, weight, targets, normaliser = ctx.saved_tensors
+        temperature, softcap = ctx.settings
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        scale = grad[:, None] / -temperature
+        for tile, columns, inside in _tiles(weight, targets):
+            logits = _logits(hidden, weight[tile], softcap)
+            slope = (1 - (logits / softcap) ** 2) * scale if softcap else scale
+            if temperature != 1:
+                logits /= temperature
+            probabilities = logits.sub_(normaliser).exp_()
+            logits_grad = probabilities.scatter_add_(1, columns, -inside.float()).mul_(slope).to(hidden.dtype)
+            hidden_grad += logits_grad @ weight[tile]
+            if weight_grad is not None:
+                torch.mm(logits_grad.T, hidden, out=weight_grad[tile])
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None

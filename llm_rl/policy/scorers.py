@@ -1,0 +1,154 @@
+"""Per-token log-probabilities of rollouts: the fast path, the plain path, and the choice between them."""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from llm_rl.errors import first_line
+from llm_rl.policy.attention import IMPLEMENTATION, Attend, PackedAttention
+from llm_rl.policy.output_layer import OutputLayer
+from llm_rl.policy.packing import lay_out
+from llm_rl.ranks import Ranks
+from llm_rl.records import Completion, Rollout
+
+log = logging.getLogger(__name__)
+
+# An architecture joins this list only with a parity test in tests/policy/test_scorers.py.
+FAST_ARCHITECTURES = frozenset(
+    {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "mixtral", "olmo2", "qwen2", "qwen3", "qwen3_moe"}
+)
+
+_PLAIN_CHUNK_ROWS = 256
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One micro-batch on the device, ready for any number of passes."""
+
+    token_ids: Tensor
+    predicting_rows: Tensor
+    targets: Tensor
+    model_arguments: dict[str, Any]
+
+
+class Scorer(nn.Module):
+    """`forward(prepare(rollouts), temperature)` gives the rollouts' log-probabilities, end to end, in fp32.
+
+    One `forward` runs the trunk and the output layer, as a sharded engine requires.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
+        raise NotImplementedError
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self.model.device)
+
+    def _targets(self, rollouts: Sequence[Rollout]) -> Tensor:
+        return self.tensor([token for rollout in rollouts for token in rollout.completion.token_ids])
+
+
+class FastScorer(Scorer):
+    """Each prompt once, no padding, and no logits for prompt positions."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        model.set_attn_implementation(IMPLEMENTATION)
+        softcap = getattr(model.config, "final_logit_softcapping", None)
+        self.output_layer = OutputLayer(model.get_output_embeddings().weight, softcap)
+
+    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
+        layout = lay_out(rollouts)
+        attend = PackedAttention(layout.spans, self.model.device)
+        arguments = {"positions": self.tensor([layout.positions]), "attend": attend}
+        rows = self.tensor(layout.predicting_rows)
+        return Inputs(self.tensor([layout.token_ids]), rows, self._targets(rollouts), arguments)
+
+    def trunk(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.model.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attend)[0]
+
+    def forward(self, inputs: Inputs, temperature: float) -> Tensor:
+        hidden = self.trunk(inputs.token_ids, **inputs.model_arguments)[0]
+        return self.output_layer(hidden.index_select(0, inputs.predicting_rows), inputs.targets, temperature)
+
+
+class PlainScorer(Scorer):
+    """Right-padded rows through the model's own logits. It holds for any causal model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._can_trim_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
+        rows = [self.tensor([*rollout.prompt_ids, *rollout.completion.token_ids[:-1]]) for rollout in rollouts]
+        token_ids = pad_sequence(rows, batch_first=True)
+        arguments: dict[str, Any] = {
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        }
+        skipped = min(len(rollout.prompt_ids) for rollout in rollouts) - 1 if self._can_trim_logits else 0
+        kept = token_ids.shape[1] - skipped
+        if skipped:
+            arguments["logits_to_keep"] = kept
+        predicting_rows = [
+            row * kept + len(rollout.prompt_ids) - 1 - skipped + offset
+            for row, rollout in enumerate(rollouts)
+            for offset in range(len(rollout))
+        ]
+        return Inputs(token_ids, self.tensor(predicting_rows), self._targets(rollouts), arguments)
+
+    def forward(self, inputs: Inputs, temperature: float) -> Tensor:
+        logits = self.model(input_ids=inputs.token_ids, use_cache=False, **inputs.model_arguments).logits
+        logits = logits.flatten(0, 1).index_select(0, inputs.predicting_rows)
+        chunks = zip(logits.split(_PLAIN_CHUNK_ROWS), inputs.targets.split(_PLAIN_CHUNK_ROWS), strict=True)
+        return torch.cat([checkpoint(_chosen, *chunk, temperature, use_reentrant=False) for chunk in chunks])
+
+
+def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def choose_scorer(model: Any, ranks: Ranks) -> Scorer:
+    """The fast path for a listed architecture that passes a check against its ordinary forward pass on every rank."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA path leaves the cap out
+    ordinary = model.config._attn_implementation
+    objection: str | None = f"its architecture, {model.config.model_type}, has no fast path"
+    if model.config.model_type in FAST_ARCHITECTURES:
+        objection = next(filter(None, ranks.gather(_fast_path_objection(model))), None)
+    if objection is None:
+        return FastScorer(model)
+    model.set_attn_implementation(ordinary)
+    log.warning("This model takes the slower plain path: %s.", objection)
+    return PlainScorer(model)
+
+
+@torch.no_grad()
+def _fast_path_objection(model: Any) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.vocab_size, (64,), generator=generator).tolist()
+    probe = [
+        Rollout(tuple(prompt), Completion(completion, [], False), [])
+        for prompt in (tokens[:12], tokens[12:17])
+        for completion in (tokens[20:40], tokens[40:47])
+    ]
+    plain = PlainScorer(model)
+    expected = plain(plain.prepare(probe), 1.0)
+    try:
+        fast = FastScorer(model)
+        difference = (fast(fast.prepare(probe), 1.0) - expected).abs().mean().item()
+    except (RuntimeError, TypeError, KeyError) as error:
+        return f"the fast path failed its start-up check ({first_line(error)})"
+    if difference <= _PROBE_TOLERANCE[model.dtype]:
+        return None
+    return f"the fast path differs from its ordinary forward pass by {difference:.2g} nats a token"

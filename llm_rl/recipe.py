@@ -1,0 +1,151 @@
+"""From a recipe file and `key=value` overrides to a validated `Recipe`, or to a message that says what to fix."""
+
+import copy
+import difflib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from llm_rl.config import Recipe
+from llm_rl.errors import InputError
+
+RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+MAX_RECIPE_BYTES = 1 << 20
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # The wheel carries the recipes inside the package; a checkout keeps them beside it.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    name = None
+    if isinstance(recipe, Recipe):
+        tree = recipe.model_dump()
+    elif isinstance(recipe, Mapping):
+        tree = copy.deepcopy(dict(recipe))
+    else:
+        path = _find(os.fspath(recipe))
+        tree, name = _read(path), path.stem
+    for override in overrides:
+        _apply(tree, override)
+    if name and isinstance(tree.setdefault("run", {}), dict):
+        tree["run"].setdefault("dir", f"runs/{name}")
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem) for problem in error.errors()[:10])) from None
+
+
+def write_recipe(recipe: Recipe, path: Path) -> None:
+    YAML().dump(recipe.model_dump(mode="json"), path)
+
+
+def _find(name: str) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_recipes()
+    if path.is_file():
+        return path
+    if name in shipped:
+        return shipped[name]
+    raise InputError(f"There is no recipe '{name}'. Give the path of a YAML file, or one of: {', '.join(shipped)}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a recipe. A data file goes under data.train.")
+    tree = _parse(path.read_bytes(), str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
+    return tree
+
+
+def _parse(text: bytes | str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise InputError(f"{origin} is not valid YAML{place}: {getattr(error, 'problem', error)}") from None
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"The override '{override}' must have the form key=value, such as run.steps=10.")
+    *parents, last = key.strip().split(".")
+    node: Any = tree
+    for part in parents:
+        slot = _slot(node, part, key)
+        if isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]
+    node[_slot(node, last, key)] = _parse(text, f"The value of {key}")
+
+
+def _slot(node: Any, part: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        return part
+    if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+        return int(part)
+    raise InputError(f"Cannot set {key}: {node!r} has no '{part}'. Give the whole value of the key above it.")
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, type[BaseModel]]]:
+    """Every dotted key, with the section that declares it."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, section
+        for child in _sections(field.annotation):
+            yield from known_keys(child, f"{prefix}{name}.")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    # pydantic puts a union's tag in the path: algorithm.loss.spo.cap.
+    tags = {section.model_fields["type"].default for key, section in known_keys() if key.endswith(".type")}
+    path = [str(part) for part in problem["loc"][:-1] if part not in tags] + [str(problem["loc"][-1])]
+    if problem["type"] != "extra_forbidden" and path[-1] in tags:
+        path.pop()
+    key = ".".join(path)
+    match problem["type"]:
+        case "extra_forbidden":
+            return _unknown(key, ".".join(part for part in path if not part.isdecimal()))
+        case "missing":
+            return f"The recipe needs {'model.name' if key == 'model' else key}."
+        case "union_tag_not_found":
+            return f"The recipe needs {key}.type."
+        case "union_tag_invalid":
+            return f"{key}.type must be one of {problem['ctx']['expected_tags']}, not '{problem['ctx']['tag']}'."
+        case "value_error":
+            return f"{key}: {problem['ctx']['error']}."
+        case "model_type" | "model_attributes_type":
+            inner = [known.rpartition(".") for known, _ in known_keys()]
+            names = dict.fromkeys(name for parent, _, name in inner if parent == key.rstrip(".0123456789"))
+            return f"{key} must be a mapping such as {{{next(iter(names))}: ...}}. Its keys are: {', '.join(names)}."
+    shown = repr(problem["input"])[:80] if not isinstance(problem["input"], list | dict) else "a list or mapping"
+    return f"{key}: {problem['msg'].replace('Input should', 'must')} (got {shown})."
+
+
+def _unknown(shown: str, key: str) -> str:
+    owners = dict(known_keys())
+    if key in owners:
+        return f"{shown} applies only with type: {owners[key].model_fields['type'].default}. Remove it."
+
+    def likeness(known: str) -> float:
+        whole = difflib.SequenceMatcher(None, key.lower(), known).ratio()
+        leaf = difflib.SequenceMatcher(None, key.lower().rpartition(".")[2], known.rpartition(".")[2]).ratio()
+        return whole + leaf
+
+    return f"Unknown key {shown}. Did you mean {max(owners, key=likeness)}?"

@@ -1,0 +1,70 @@
+"""What passes from one stage of a step to the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    content: str | Messages
+    """As the dataset gives it."""
+    token_ids: list[int]
+    answer: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    token_ids: list[int]
+    """As sampled, with the stop token if there was one."""
+    logprobs: list[float]
+    """The sampler's own, at the sampling temperature."""
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    prompt: Prompt
+    completions: list[Completion]
+    weight_version: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredGroup:
+    """Each list has one entry a completion. None means that a reward does not apply."""
+
+    group: Group
+    texts: list[str]
+    scores: dict[str, list[float | None]]
+    rewards: list[float | None]
+    """The weighted sum of `scores`."""
+
+    @property
+    def flat(self) -> bool:
+        return len({reward for reward in self.rewards if reward is not None}) < 2
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One completion on its way to the loss. It no longer needs the rest of its group."""
+
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    advantages: list[float]
+    """One a token."""
+
+    def __len__(self) -> int:
+        return len(self.completion.token_ids)
+
+
+def rollouts_of(groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Rollout]:
+    """Gives each completion's advantage to all its tokens."""
+    rollouts = []
+    for group, values in zip(groups, advantages, strict=True):
+        prompt_ids = tuple(group.prompt.token_ids)
+        for completion, advantage in zip(group.completions, values, strict=True):
+            rollouts.append(Rollout(prompt_ids, completion, [advantage] * len(completion.token_ids)))
+    return rollouts

@@ -1,0 +1,110 @@
+"""A run's folder: whose it is, and its logs."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from llm_rl.config import Recipe
+from llm_rl.errors import InputError
+from llm_rl.recipe import write_recipe
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+_MANIFEST, _LOCK = "run.json", ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._lock = FileLock(self.path / _LOCK, blocking=False)
+
+    def claim(self, identity: Mapping[str, Any]) -> None:
+        """Locks the folder, if it is new or holds a run with this identity. Otherwise it is left untouched."""
+        self._check(identity)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is training in {self.path}. Stop it, or set another run.dir.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Set another run.dir.") from None
+        self._check(identity)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
+        """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
+        _replace(self.path / _MANIFEST, json.dumps({"format": FORMAT_VERSION, "identity": identity}, indent=2) + "\n")
+        write_recipe(recipe, self.path / "recipe.yaml")
+        for name in ("metrics", "eval"):
+            _replace(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] <= step))
+        for path in self.path.glob("rollouts/*.jsonl"):
+            if (match := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(match[1]) > step:
+                path.unlink()
+        for path in self.path.glob("checkpoints/.*.partial"):
+            shutil.rmtree(path)
+
+    def append(self, name: str, row: Row) -> None:
+        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+            file.write(_lines([row]))
+
+    def write_rollouts(self, name: str, rows: Iterable[Row]) -> None:
+        (self.path / "rollouts").mkdir(exist_ok=True)
+        _replace(self.path / "rollouts" / f"{name}.jsonl", _lines(rows))
+
+    def read(self, name: str) -> list[Row]:
+        """The rows of `name`.jsonl. A last line that a crash cut short is left out."""
+        path = self.path / f"{name}.jsonl"
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        numbers = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def _check(self, identity: Mapping[str, Any]) -> None:
+        manifest, fix = self.path / _MANIFEST, "Set run.dir to a new folder"
+        if not manifest.exists():
+            ours = {_LOCK, _partial(manifest).name}
+            if self.path.is_file() or any(path.name not in ours for path in self.path.glob("*")):
+                raise InputError(f"{self.path} is not empty and is not a run folder. {fix}.")
+            return
+        try:
+            stored = json.loads(manifest.read_bytes())
+            version, previous = stored["format"], stored["identity"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{manifest} does not describe an llm-rl run. {fix}.") from None
+        if version != FORMAT_VERSION:
+            raise InputError(f"{self.path} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
+        # A key that only one side has is a setting that was added or removed since; it cannot have been changed.
+        changed = [key for key in identity if key in previous and identity[key] != previous[key]]
+        if changed:
+            details = "; ".join(f"{key} was {previous[key]!r} and is now {identity[key]!r}" for key in changed[:4])
+            raise InputError(f"{self.path} holds another run: {details}. {fix}, or undo the change to resume.")
+
+
+def _lines(rows: Iterable[Row]) -> str:
+    def plain(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return "".join(json.dumps({key: plain(value) for key, value in row.items()}, default=str) + "\n" for row in rows)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _replace(path: Path, text: str) -> None:
+    _partial(path).write_text(text, encoding="utf-8")
+    _partial(path).replace(path)

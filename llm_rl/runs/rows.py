@@ -1,0 +1,45 @@
+"""Scored groups as rows of the logs."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from llm_rl.records import ScoredGroup
+from llm_rl.runs.folder import Row
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
+    completions = [completion for scored in groups for completion in scored.group.completions]
+    tokens = sum(len(completion.token_ids) for completion in completions)
+    return {
+        "reward": mean(reward for scored in groups for reward in scored.rewards),
+        **{f"reward/{name}": mean(s for scored in groups for s in scored.scores[name]) for name in groups[0].scores},
+        "truncated": mean(completion.truncated for completion in completions),
+        "completion_tokens": tokens,
+        "mean_length": tokens / len(completions),
+    }
+
+
+def training_summary(groups: Sequence[ScoredGroup]) -> Row:
+    surprises = (-logprob for scored in groups for c in scored.group.completions for logprob in c.logprobs)
+    return batch_summary(groups) | {"flat_groups": mean(scored.flat for scored in groups), "entropy": mean(surprises)}
+
+
+def rollout_rows(groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[float]] | None = None) -> Iterator[Row]:
+    for number, scored in enumerate(groups):
+        for index, completion in enumerate(scored.group.completions):
+            yield {
+                "group": number,
+                "prompt": scored.group.prompt.content,
+                "completion": scored.texts[index],
+                "answer": scored.group.prompt.answer,
+                "reward": scored.rewards[index],
+                "rewards": {name: scores[index] for name, scores in scored.scores.items()},
+                **({"advantage": advantages[number][index]} if advantages else {}),
+                "tokens": len(completion.token_ids),
+                "truncated": completion.truncated,
+            }

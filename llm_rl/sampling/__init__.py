@@ -1,0 +1,1 @@
+"""Samplers: vLLM and an embedded decoder, behind one protocol."""

@@ -1,0 +1,133 @@
+"""A small sampler for machines without vLLM. It decodes through a transformers model, normally the trainer's own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_rl.errors import TrainingError
+from llm_rl.policy.description import cache_bytes_per_token
+from llm_rl.policy.scorers import FastScorer, Scorer
+from llm_rl.records import Completion, Group
+from llm_rl.sampling.decoders import Decoder, FastDecoder, PlainDecoder
+from llm_rl.sampling.protocol import Request, Sampler
+
+_MAX_ROWS = 512
+_MAX_PREFILL_TOKENS = 16_384
+
+
+@dataclass
+class _Row:
+    """One completion. It has its own random numbers, so that it does not depend on its neighbours in the batch."""
+
+    request: Request
+    random: np.random.Generator
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return tuple(self.request.prompt.token_ids)
+
+
+class EmbeddedSampler(Sampler):
+    def __init__(self, scorer: Scorer, stop_ids: frozenset[int], cache_bytes: int) -> None:
+        self._scorer, self._stop_ids, self._version = scorer, stop_ids, 0
+        self._cache_tokens = cache_bytes // cache_bytes_per_token(scorer.model.config, scorer.model.dtype)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        own = self._scorer.model.state_dict()
+        for name, tensor in weights:
+            if name not in own:
+                raise TrainingError(f"The sampler's model has no tensor named {name}.")
+            if own[name].data_ptr() != tensor.data_ptr():
+                own[name].copy_(tensor)
+        self._version = version
+
+    def sample(self, requests: Sequence[Request]) -> list[Group]:
+        groups = [[_Row(r, np.random.default_rng(r.seed + index)) for index in range(r.count)] for r in requests]
+        with torch.no_grad():
+            for wave in self._waves([row for rows in groups for row in rows]):
+                self._decode(wave)
+        return [
+            Group(
+                request.prompt, [Completion(r.token_ids, r.logprobs, not self._stopped(r)) for r in rows], self._version
+            )
+            for request, rows in zip(requests, groups, strict=True)
+        ]
+
+    def release_memory(self) -> None:
+        """The cache lives only while `sample` runs."""
+
+    def close(self) -> None:
+        """The model is the trainer's to free."""
+
+    def _stopped(self, row: _Row) -> bool:
+        return row.token_ids[-1] in self._stop_ids
+
+    def _waves(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """Batches that fit in memory, longest prompts first so that those in a batch are alike."""
+        new_tokens = max((row.request.max_new_tokens for row in rows), default=0)
+        wave: list[_Row] = []
+        prompts: set[tuple[int, ...]] = set()
+        for row in sorted(rows, key=lambda row: -len(row.request.prompt.token_ids)):
+            if wave:
+                width = len(wave[0].request.prompt.token_ids)
+                full = len(wave) >= min(_MAX_ROWS, self._cache_tokens // (width + new_tokens))
+                too_long = row.prompt_ids not in prompts and (len(prompts) + 1) * width > _MAX_PREFILL_TOKENS
+                needs_padding = not isinstance(self._scorer, FastScorer) and len(row.prompt_ids) < width
+                if full or too_long or needs_padding:
+                    yield wave
+                    wave, prompts = [], set()
+            wave.append(row)
+            prompts.add(row.prompt_ids)
+        if wave:
+            yield wave
+
+    def _decode(self, rows: list[_Row]) -> None:
+        scorer, tensor = self._scorer, self._scorer.tensor
+        decoder: Decoder = (
+            FastDecoder(scorer, max(row.request.max_new_tokens for row in rows))
+            if isinstance(scorer, FastScorer)
+            else PlainDecoder(scorer)
+        )
+        prompts: dict[tuple[int, ...], int] = {}
+        prompt_of_row = [prompts.setdefault(row.prompt_ids, len(prompts)) for row in rows]
+        logits = decoder.prefill(list(prompts), tensor(prompt_of_row))
+        while True:
+            temperatures = tensor([row.request.temperature for row in rows])
+            tokens, logprobs = draw(logits, temperatures, tensor([row.random.random() for row in rows]))
+            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                row.token_ids.append(token)
+                row.logprobs.append(logprob)
+            going = [not self._stopped(row) and len(row.token_ids) < row.request.max_new_tokens for row in rows]
+            if not any(going):
+                return
+            if not all(going):
+                order = _fill_gaps(going)
+                rows, tokens = [rows[index] for index in order], tokens[order]
+                decoder.keep(tensor(order))
+            logits = decoder.step(tokens)
+
+
+def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """One token a row by inverting the cumulative distribution, and its log-probability. Overwrites `logits`."""
+    greedy = temperatures == 0
+    peak, likeliest = logits.max(1, keepdim=True)
+    weights = logits.sub_(peak).div_(torch.where(greedy, 1.0, temperatures)[:, None]).exp_()
+    cumulative = weights.cumsum(1)
+    total = cumulative[:, -1:]
+    # The threshold is above zero and at most the total, so it always lands on a token that has weight.
+    threshold = (1 - uniforms[:, None]).clamp(min=1e-12) * total
+    drawn = torch.searchsorted(cumulative, threshold).clamp(max=logits.shape[1] - 1)
+    tokens = torch.where(greedy[:, None], likeliest, drawn)
+    return tokens[:, 0], (weights.gather(1, tokens) / total).log()[:, 0]
+
+
+def _fill_gaps(going: list[bool]) -> list[int]:
+    """The rows that go on, ordered so that few move: the last ones take the places of finished ones."""
+    count = sum(going)
+    spare = (index for index in range(count, len(going)) if going[index])
+    return [index if going[index] else next(spare) for index in range(count)]
