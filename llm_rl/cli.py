@@ -16,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("llm_rl")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO if is_main else logging.ERROR)
+    if not (is_main and sys.stderr.isatty()):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with _libraries_print_to_stderr():
             report = arguments.command(arguments)

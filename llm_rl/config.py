@@ -89,7 +89,7 @@ class SamplingConfig(Section):
     prompts_per_step: Annotated[int, Field(ge=1, le=65_536)] = 16
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     max_new_tokens: Count = 512
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0  # the range that vLLM honours
     memory_share: Share = 0.3
     max_gap: Positive = 0.1
 
@@ -162,7 +162,7 @@ class MemoryConfig(Section):
 class EvaluationConfig(Section):
     limit: Count | None = 500
     samples: Annotated[int, Field(ge=1, le=4096)] = 1
-    temperature: NonNegative = 0.0
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
 
 
 class RunConfig(Section):

@@ -37,7 +37,7 @@ _MAX_STEPS_WITHOUT_FINITE_GRADIENT = 5
 def run_job(job: Job) -> TrainingResult:
     """Starts the run, or resumes it from its newest checkpoint."""
     recipe, ranks = job.recipe, Ranks.join()
-    sharded, backend = wants_deepspeed(ranks), choose_backend(recipe.sampling, ranks)
+    sharded, backend = wants_deepspeed(ranks), choose_backend(recipe.sampling, job.model, ranks)
     folder, identity = RunFolder(recipe.run.dir), job.identity()
     with ExitStack() as stack:
         stack.callback(folder.release)

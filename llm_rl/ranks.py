@@ -20,6 +20,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     on_this_machine: int = 1
+    launched: bool = False
 
     @classmethod
     def join(cls) -> "Ranks":
@@ -31,7 +32,8 @@ class Ranks:
             return cls(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        return cls(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, launched=True)
 
     @property
     def is_main(self) -> bool:

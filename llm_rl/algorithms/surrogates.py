@@ -27,8 +27,7 @@ def clip(log_ratio: Tensor, advantages: Tensor, config: ClipLoss) -> Tensor:
 
 def spo(log_ratio: Tensor, advantages: Tensor, config: SpoLoss) -> Tensor:
     log_cap = min(math.log(config.cap or math.inf), MAX_LOG_RATIO)
-    capped = log_ratio.clamp(max=log_cap)
-    ratio, cap = capped.exp(), math.exp(log_cap)
+    ratio, cap = log_ratio.clamp(max=log_cap).exp(), math.exp(log_cap)
     quadratic = ratio * advantages - advantages.abs() * (ratio - 1) ** 2 / (2 * config.epsilon)
     slope_at_cap = cap * (advantages - advantages.abs() * (cap - 1) / config.epsilon)
-    return quadratic + slope_at_cap * (log_ratio - capped)
+    return quadratic + slope_at_cap * (log_ratio - log_cap).relu()

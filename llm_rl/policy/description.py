@@ -27,6 +27,11 @@ class ModelDescription:
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
+    @property
+    def has_experts(self) -> bool:
+        text = self.config.get_text_config()
+        return any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+
 
 def describe_model(name: str) -> ModelDescription:
     name = _absolute(name)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from llm_rl.config import Recipe, SamplingConfig
 from llm_rl.errors import InputError, first_line
+from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.model import Policy
 from llm_rl.ranks import Ranks
 from llm_rl.sampling.colocated import VllmSampler, prepare_environment
@@ -17,12 +18,12 @@ log = logging.getLogger(__name__)
 Backend = Literal["vllm", "embedded"]
 
 
-def choose_backend(config: SamplingConfig, ranks: Ranks) -> Backend:
+def choose_backend(config: SamplingConfig, model: ModelDescription, ranks: Ranks) -> Backend:
     if config.backend == "server":
         raise InputError("Separate vLLM servers are not supported yet. Set sampling.backend to vllm or embedded.")
     if config.backend == "embedded":
         return "embedded"
-    obstacle = _obstacle_to_vllm(ranks)
+    obstacle = _obstacle_to_vllm(model, ranks)
     if obstacle is None:
         return "vllm"
     if config.backend == "vllm":
@@ -38,7 +39,7 @@ def start_sampler(backend: Backend, policy: Policy, recipe: Recipe, ranks: Ranks
     return EmbeddedSampler(policy.scorer, policy.description.stop_ids, cache_bytes)
 
 
-def _obstacle_to_vllm(ranks: Ranks) -> str | None:
+def _obstacle_to_vllm(model: ModelDescription, ranks: Ranks) -> str | None:
     if importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed"
     prepare_environment()
@@ -48,4 +49,7 @@ def _obstacle_to_vllm(ranks: Ranks) -> str | None:
         return f"vLLM cannot be imported ({first_line(error)})"
     if current_platform.device_type != ranks.device.type:
         return f"This build of vLLM does not run on the device '{ranks.device.type}'"
+    if ranks.device.type == "cpu" and model.has_experts:
+        # It repacks expert weights only at the first load, so a reload garbles them; and its expert LoRA needs Triton.
+        return "On a CPU, vLLM cannot take new weights for a mixture-of-experts model"
     return None

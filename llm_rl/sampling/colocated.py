@@ -27,13 +27,13 @@ from llm_rl.sampling.protocol import Request, Sampler
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
 _CPU_BLOCK_TOKENS = 128
-_MISSED_WEIGHTS_WARNINGS = ("were not loaded", "Failed to load weights")
+_WAY_OUT = "sampling.backend=embedded runs without vLLM."
 
 
 def prepare_environment() -> None:
     """Must run before vLLM is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
@@ -41,7 +41,7 @@ def prepare_environment() -> None:
 class VllmSampler(Sampler):
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> None:
         prepare_environment()
-        import vllm
+        import vllm.distributed
 
         self._vllm, self._model = vllm, policy.model
         self._stop_ids = policy.description.stop_ids
@@ -53,10 +53,11 @@ class VllmSampler(Sampler):
         self.sleeps = ranks.device.type == "cuda"
         try:
             self._llm = vllm.LLM(**_engine_arguments(vllm, policy, recipe, ranks, longest_rollout))
-        except ValueError as error:
+        except (ValueError, AssertionError, NotImplementedError) as error:  # how vLLM refuses a model or a setting
+            vllm.distributed.cleanup_dist_env_and_memory()
             raise InputError(
                 f"vLLM could not start: {first_line(error)}\n"
-                "If it lacks memory, change sampling.memory_share. sampling.backend=embedded runs without vLLM."
+                f"If it lacks memory, change sampling.memory_share. {_WAY_OUT}"
             ) from error
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -124,12 +125,15 @@ class VllmSampler(Sampler):
             for checkpoint_name, converted in revert_weight_conversion(self._model, {name: tensor}).items()
         )
         with _loader_warnings() as warnings:
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pending})
+            try:
+                self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pending})
+            except (ValueError, KeyError) as error:
+                raise TrainingError(f"vLLM refused a weight ({first_line(error)[:200]}). {_WAY_OUT}") from error
         # vLLM raises for a name that it does not know, but only warns of a weight that it did not get.
-        missed = [r.getMessage() for r in warnings if any(text in r.msg for text in _MISSED_WEIGHTS_WARNINGS)]
+        missed = [record.getMessage() for record in warnings if "were not loaded" in record.getMessage()]
         missed += [f"{name} was not read" for name, _ in pending]
         if missed:
-            raise TrainingError(f"vLLM did not take all weights ({missed[-1][:300]}). Use sampling.backend=embedded.")
+            raise TrainingError(f"vLLM did not take all weights ({missed[-1][:200]}). {_WAY_OUT}")
 
     def _load_adapter(self, weights: list[tuple[str, Tensor]]) -> None:
         from vllm.lora.request import LoRARequest
@@ -150,8 +154,7 @@ class VllmSampler(Sampler):
             (held,) = self._llm.apply_model(lambda model, matrix=matrix: _adapter_entries(model, matrix))
             if held < sent:
                 raise TrainingError(
-                    f"vLLM applied {held} of the adapter's {sent} values. "
-                    "Choose other model.lora.targets, or use sampling.backend=embedded."
+                    f"vLLM applied {held} of the adapter's {sent} values. Choose other model.lora.targets. {_WAY_OUT}"
                 )
 
 
@@ -193,7 +196,7 @@ def _engine_arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, l
     else:
         # Starting from noise saves a load, and makes a weight that the sync never reaches show in the first gap.
         arguments["load_format"] = "dummy"
-    if torch.distributed.is_initialized():
+    if ranks.launched:
         arguments["distributed_executor_backend"] = "external_launcher"
         if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
             arguments["enable_extensible_kv_cache"] = False
