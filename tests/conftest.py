@@ -1,0 +1,58 @@
+import importlib.util
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+EXTRAS = ("vllm", "deepspeed", "trl")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure, unless it needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    for extra in EXTRAS:
+        if item.get_closest_marker(extra) and importlib.util.find_spec(extra) is None:
+            pytest.skip(f"{extra} is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("cuda"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Saves a tiny random model once, and gives its path."""
+
+    @cache
+    def save(architecture="llama", **config):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **config)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def llama(model_folder):
+    return model_folder("llama")
+
+
+@pytest.fixture(scope="session")
+def adapter(llama, tmp_path_factory):
+    """A saved adapter of rank 4 for `llama`, whose B matrices are not zero."""
+    folder, policy = tmp_path_factory.mktemp("adapter"), tiny.policy_for(tiny.recipe_for(llama, "model.lora={rank: 4}"))
+    tiny.shake(policy)
+    policy.save(folder)
+    return str(folder)

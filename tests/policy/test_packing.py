@@ -1,0 +1,35 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm_rl.policy.packing import lay_out, plan_micro_batches
+from tests import tiny
+
+shapes = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min_size=1, max_size=8)), min_size=1)
+
+
+@given(shapes)
+def test_each_token_is_predicted_from_exactly_its_own_history(shape):
+    rollouts = tiny.make_rollouts(shape=shape)
+    layout = lay_out(rollouts)
+    histories = {row: [*span.prefix, *range(span.rows.start, row + 1)] for span in layout.spans for row in span.rows}
+    expected = [[*r.prompt_ids, *r.completion.token_ids[:index]] for r in rollouts for index in range(len(r))]
+    assert [[layout.token_ids[row] for row in histories[last]] for last in layout.predicting_rows] == expected
+    assert all(layout.positions[row] == len(history) - 1 for row, history in histories.items())
+    assert len(layout.token_ids) <= sum(prompt + sum(lengths) - len(lengths) for prompt, lengths in shape)
+
+
+@given(shapes, st.integers(1, 300), st.integers(1, 5), st.booleans())
+def test_a_plan_has_every_rollout_once_within_the_budget(shape, budget, ranks, shared):
+    rollouts = tiny.make_rollouts(shape=shape)
+    plan = plan_micro_batches(rollouts, budget, ranks, shared)
+    assert len(plan) == ranks
+    assert len({len(batches) for batches in plan}) == 1
+    assert sorted(index for batches in plan for batch in batches for index in batch) == list(range(len(rollouts)))
+    for batch in ([rollouts[i] for i in batch] for batches in plan for batch in batches if len(batch) > 1):
+        padded = len(batch) * max(len(r.prompt_ids) + len(r) - 1 for r in batch)
+        assert (len(lay_out(batch).token_ids) if shared else padded) <= budget
+
+
+def test_one_large_group_is_divided_over_ranks_and_micro_batches():
+    plan = plan_micro_batches(tiny.make_rollouts(shape=[(100, [8000] * 16)]), 16_384, 4, shared=True)
+    assert [[len(batch) for batch in batches] for batches in plan] == [[2, 2]] * 4

@@ -1,0 +1,228 @@
+"""What every sampler must do, run against the embedded one and against the real vLLM."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+import torch
+
+from llm_rl import InputError, TrainingError
+from llm_rl.config import SamplingConfig
+from llm_rl.policy.description import describe_model
+from llm_rl.ranks import Ranks
+from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
+from llm_rl.sampling.backends import choose_backend, start_sampler
+from llm_rl.sampling.protocol import Request, derive_seed
+from tests import tiny
+
+VLLM = pytest.mark.vllm
+BACKENDS = [
+    pytest.param(("embedded", "cpu"), id="embedded"),
+    pytest.param(("embedded", "cuda"), id="embedded-cuda", marks=pytest.mark.cuda),
+    pytest.param(("vllm", None), id="vllm", marks=VLLM),
+]
+PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [0, *range(4, 44)], [0, 20, 21, 22, 23, 24, 25]]
+LONG_PROMPT = [4 + index % 40 for index in range(600)]
+SAME_POLICY = 1e-3
+
+
+class Rig:
+    def __init__(self, backend, device, folder, *overrides):
+        ranks = Ranks(torch.device(device)) if device else Ranks.join()
+        recipe = tiny.recipe_for(folder, "sampling.prompts_per_step=16", *overrides)
+        self.policy = tiny.policy_for(recipe, ranks)
+        self.sampler = start_sampler(backend, self.policy, recipe, ranks, longest_rollout=700)
+        self.version = -1
+        self.sync()
+
+    def sync(self):
+        self.version += 1
+        self.sampler.load_weights(self.policy.weights(), self.version)
+
+    def close(self):
+        self.sampler.close()
+
+    def sample(self, prompts=PROMPTS, count=6, tokens=16, temperature=1.0, seed=0):
+        return self.sampler.sample(
+            [Request(Prompt("", p), count, tokens, temperature, derive_seed(seed, i)) for i, p in enumerate(prompts)]
+        )
+
+    @torch.no_grad()
+    def gap(self, groups, temperature=1.0):
+        rollouts = rollouts_of(groups, [[0.0] * len(group.completions) for group in groups])
+        scorer = self.policy.scorer
+        sampled = scorer.tensor([value for rollout in rollouts for value in rollout.completion.logprobs])
+        return (scorer(scorer.prepare(rollouts), temperature) - sampled).abs().mean().item()
+
+
+def tokens_of(groups):
+    return [tuple(completion.token_ids) for group in groups for completion in group.completions]
+
+
+class Syncing:
+    def test_after_a_large_update_it_is_the_new_policy_and_not_the_old(self, rig):
+        stale = rig.sample()
+        tiny.shake(rig.policy, seed=rig.version)
+        rig.sync()
+        fresh = rig.sample()
+        assert rig.gap(fresh) < SAME_POLICY
+        assert rig.gap(stale) > 0.1
+        assert {group.weight_version for group in fresh} == {rig.version}
+
+    def test_weights_arrive_after_sleep(self, rig, monkeypatch):
+        monkeypatch.setattr(rig.sampler, "sleeps", True, raising=False)
+        rig.sampler.release_memory()
+        tiny.shake(rig.policy, seed=rig.version)
+        rig.sync()
+        assert rig.gap(rig.sample()) < SAME_POLICY
+
+    def test_no_prefix_cache_outlives_a_sync(self, rig):
+        rig.sample([LONG_PROMPT])
+        tiny.shake(rig.policy, seed=rig.version)
+        rig.sync()
+        assert rig.gap(rig.sample([LONG_PROMPT])) < SAME_POLICY
+
+
+class TestFullTuning(Syncing):
+    @pytest.fixture(scope="class", params=BACKENDS)
+    @classmethod
+    def rig(cls, request, model_folder):
+        with closing(Rig(*request.param, model_folder("llama", initializer_range=0.05))) as rig:
+            yield rig
+
+    @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+    def test_the_gap_is_as_small_at_any_temperature(self, rig, temperature):
+        groups = rig.sample(temperature=temperature)
+        assert rig.gap(groups, temperature) < SAME_POLICY
+        assert rig.gap(groups, temperature + 0.3) > 0.02
+
+    def test_tokens_come_from_the_whole_distribution_whatever_the_generation_config(self, rig):
+        assert rig.policy.model.generation_config.top_k == 1
+        counts = Counter(tokens_of(rig.sample(PROMPTS[:1] * 20, count=100, tokens=1, temperature=2.0)))
+        every_token = [Rollout(tuple(PROMPTS[0]), Completion([t], [], True), []) for t in range(tiny.VOCABULARY)]
+        expected = 2000 * rig.policy.scorer(rig.policy.scorer.prepare(every_token), 2.0).exp()
+        chi_square = sum((counts[token,] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
+        assert chi_square < 115  # 63 degrees of freedom: exceeded by chance once in 10,000
+
+    def test_samples_differ_within_groups_and_over_seeds_and_one_seed_repeats_them(self, rig):
+        first, again, other = (tokens_of(rig.sample(PROMPTS[:1] * 3, temperature=2.0, seed=s)) for s in (1, 1, 2))
+        assert first == again
+        long_enough = [tokens for tokens in first + other if len(tokens) > 4]
+        assert len(set(long_enough)) == len(long_enough) > 20
+
+    def test_every_declared_stop_token_ends_a_completion(self, rig):
+        completions = [c for group in rig.sample(count=32, temperature=2.0) for c in group.completions]
+        stops = {tiny.EOS, tiny.END_OF_TURN}
+        assert {c.token_ids[-1] for c in completions if not c.truncated} == stops
+        assert {len(c.token_ids) for c in completions if c.truncated} == {16}
+        assert not any(stops & set(c.token_ids if c.truncated else c.token_ids[:-1]) for c in completions)
+
+    def test_ids_beyond_the_tokenizer_come_back_unchanged(self, rig):
+        groups = rig.sample(temperature=2.0)
+        assert max(map(max, tokens_of(groups))) >= len(rig.policy.description.tokenizer)
+        assert rig.gap(groups, 2.0) < SAME_POLICY
+
+    def test_temperature_zero_is_greedy(self, rig):
+        first, second = (tokens_of(rig.sample(count=2, temperature=0, seed=seed)) for seed in (1, 2))
+        assert first == second
+        assert first[::2] == first[1::2] == tokens_of(rig.sample(count=1, temperature=0.0001))
+
+    def test_an_unknown_tensor_is_an_error(self, rig):
+        with pytest.raises(TrainingError, match="no_such"):
+            rig.sampler.load_weights([*rig.policy.weights(), ("model.no_such.weight", torch.zeros(3))], 0)
+        rig.sync()
+
+
+class TestLora(Syncing):
+    @pytest.fixture(scope="class", params=BACKENDS)
+    @classmethod
+    def rig(cls, request, model_folder):
+        with closing(Rig(*request.param, model_folder("llama"), "model.lora={rank: 4}")) as rig:
+            yield rig
+
+    def test_only_the_adapter_is_sent(self, rig):
+        assert all(".lora_" in name for name, _ in rig.policy.weights())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_base_weights_are_bit_identical_after_100_lora_syncs(llama, backend):
+    with closing(Rig(*backend, llama, "model.lora={rank: 4}", "model.dtype=bfloat16")) as rig:
+        base = {name: p.clone() for name, p in rig.policy.model.named_parameters() if not p.requires_grad}
+        for seed in range(100):
+            tiny.shake(rig.policy, 0.01, seed)
+            rig.sync()
+        assert all(torch.equal(rig.policy.model.get_parameter(name), value) for name, value in base.items())
+        assert rig.gap(rig.sample()) < 0.1
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_the_embedded_sampler_agrees_with_the_trainer_on_every_architecture(model_folder, architecture):
+    rig = Rig("embedded", "cpu", model_folder(architecture))
+    groups = rig.sample(count=12, temperature=2.0)
+    assert len(set(map(len, tokens_of(groups)))) > 3  # rows were dropped along the way
+    assert rig.gap(groups, 2.0) < 1e-5
+
+
+def test_the_embedded_sampler_prefills_once_drops_finished_rows_and_ignores_its_memory_share(llama):
+    rig, computed = Rig("embedded", "cpu", llama), []
+    rig.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
+    tokens = tokens_of(rig.sample(temperature=2.0))
+    assert computed[0] == sum(map(len, PROMPTS))
+    assert sum(computed[1:]) == sum(len(completion) - 1 for completion in tokens)
+    assert tokens_of(Rig("embedded", "cpu", llama, "sampling.memory_share=1e-9").sample(temperature=2.0)) == tokens
+
+
+@VLLM
+@pytest.mark.parametrize(
+    ("architecture", "lora"),
+    [
+        ("qwen3", "null"),
+        ("qwen3", "{rank: 4, targets: [q_proj, down_proj]}"),
+        ("gpt2", "null"),
+        pytest.param("qwen3_moe", "{rank: 4}", marks=pytest.mark.cuda),
+        pytest.param("qwen3_moe", "null", marks=pytest.mark.cuda),
+    ],
+)
+def test_vllm_takes_untied_transposed_and_expert_weights(model_folder, architecture, lora):
+    folder = model_folder(architecture, scale_attn_by_inverse_layer_idx=False)
+    with closing(Rig("vllm", None, folder, f"model.lora={lora}")) as rig:
+        tiny.shake(rig.policy)
+        rig.sync()
+        assert rig.gap(rig.sample()) < SAME_POLICY
+
+
+@VLLM
+@pytest.mark.parametrize(("architecture", "expected"), [("llama", "vllm"), ("mixtral", "embedded")])
+def test_auto_takes_vllm_on_a_cpu_unless_it_would_garble_expert_weights(model_folder, architecture, expected):
+    ranks, folder = Ranks.join(), model_folder(architecture)
+    chosen = choose_backend(SamplingConfig(backend="auto"), describe_model(folder), ranks)
+    assert chosen == (expected if ranks.device.type == "cpu" else "vllm")
+
+
+@VLLM
+def test_a_model_that_vllm_refuses_gets_a_way_out(model_folder):
+    with pytest.raises(InputError, match=r"sampling\.backend=embedded"):
+        Rig("vllm", None, model_folder("gpt2", scale_attn_by_inverse_layer_idx=True))
+
+
+@VLLM
+def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama, monkeypatch):
+    with closing(Rig("vllm", None, llama)) as rig:
+        with pytest.raises(TrainingError, match="did not take all weights"):
+            rig.sampler.load_weights(((n, w) for n, w in rig.policy.weights() if "1.mlp.down_proj" not in n), 1)
+        with pytest.raises(TrainingError, match="without current weights"):
+            rig.sample()
+        # A request in flight holds cache blocks, which makes the real reset fail.
+        llm, settings = rig.sampler._llm, rig.sampler._vllm.SamplingParams(max_tokens=50, detokenize=False)
+        llm.llm_engine.add_request("in-flight", {"prompt_token_ids": LONG_PROMPT}, settings)
+        llm.llm_engine.step()
+        with pytest.raises(TrainingError, match="prefix cache"):
+            rig.sync()
+
+
+@VLLM
+def test_an_adapter_that_vllm_accepts_and_does_not_apply_is_an_error(llama):
+    with closing(Rig("vllm", None, llama, "model.lora={rank: 4}")) as rig:
+        misnamed = [(name.replace("layers.1", "blocks.1"), tensor) for name, tensor in rig.policy.weights()]
+        with pytest.raises(TrainingError, match="of the adapter's"):
+            rig.sampler.load_weights(misnamed, 1)

@@ -1,0 +1,208 @@
+"""Tiny random models, and the naive computations that the product must reproduce."""
+
+import json
+import random
+import string
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from llm_rl.learner.engine import STATE_KINDS
+from llm_rl.learner.update import Learner
+from llm_rl.policy.description import describe_model
+from llm_rl.policy.model import load_policy
+from llm_rl.ranks import Ranks
+from llm_rl.recipe import load_recipe
+from llm_rl.records import Completion, Rollout
+
+CPU = Ranks(torch.device("cpu"))
+BOS, EOS, END_OF_TURN = 0, 1, 2
+PIECES = ["<s>", "</s>", "<end>", "?", *string.digits, *string.ascii_lowercase, *" +-*=:\nW"]
+VOCABULARY = 64  # more than the tokenizer knows, as in many real models
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if terse %}={% endif %}{% endif %}"
+)
+
+WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, **WINDOWED},
+    "qwen3": {"tie_word_embeddings": False},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8, **WINDOWED},
+    "gemma3_text": WINDOWED,
+    "olmo2": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "granite": {"logits_scaling": 4.0},
+}
+
+
+def make_model(architecture, **overrides):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.1,  # large enough that what a token attends to changes its prediction
+        "tie_word_embeddings": True,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    if architecture in ("gpt2", "mamba"):
+        for key in ("num_key_value_heads", "head_dim", "intermediate_size"):
+            del settings[key]
+    config = AutoConfig.for_model(architecture, **settings | ARCHITECTURES[architecture] | overrides)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def make_tokenizer():
+    core = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(PIECES)}, unk_token="?"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=["<end>"],
+        chat_template=TEMPLATE,
+    )
+
+
+def save_model(folder, architecture="llama", **config):
+    make_model(architecture, **config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    # Sampling settings that a careless sampler would obey, in a form that transformers loads but will not save.
+    generation = {"eos_token_id": [EOS, END_OF_TURN], "top_k": 1, "top_p": 0.1, "repetition_penalty": 2.0}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def recipe_for(model, *overrides):
+    base = {
+        "model": {"name": model, "dtype": "float32"},
+        "sampling": {"backend": "embedded", "prompts_per_step": 4, "group_size": 4, "max_new_tokens": 8},
+        "optimizer": {"max_grad_norm": None},
+    }
+    return load_recipe(base, overrides)
+
+
+def policy_for(recipe, ranks=CPU):
+    return load_policy(describe_model(recipe.model.name), recipe, ranks)
+
+
+def learner_for(model, *overrides, ranks=CPU):
+    recipe = recipe_for(model, *overrides)
+    return Learner(policy_for(recipe, ranks), recipe, ranks)
+
+
+def load_naive(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def naive_logprobs(model, rollouts, temperature=1.0):
+    """One padded batch, full logits. Gives a tensor for each rollout."""
+    rows = [[*rollout.prompt_ids, *rollout.completion.token_ids] for rollout in rollouts]
+    width = max(map(len, rows))
+    ids = torch.tensor([row + [EOS] * (width - len(row)) for row in rows], device=model.device)
+    mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=model.device)
+    logprobs = (model(input_ids=ids, attention_mask=mask).logits.float() / temperature).log_softmax(-1)
+    chosen = logprobs[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
+    return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
+
+
+def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None):
+    """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler."""
+    rng, rollouts = random.Random(0), []
+    for prompt_length, lengths in shape:
+        prompt = tuple(rng.choices(range(VOCABULARY), k=prompt_length))
+        for length in lengths:
+            advantage = advantages[len(rollouts)] if advantages else rng.uniform(-1, 1)
+            completion = Completion([*rng.choices(range(3, VOCABULARY), k=length - 1), EOS], [-4.0] * length, False)
+            rollouts.append(Rollout(prompt, completion, [float(advantage)] * length))
+    if model is not None:
+        for rollout, logprobs in zip(rollouts, naive_logprobs(model, rollouts), strict=True):
+            rollout.completion.logprobs[:] = logprobs.tolist()
+    return rollouts
+
+
+def naive_gradient(model, rollouts, denominator=None):
+    """Of the first update's loss, where the ratio is 1 and the KL is 0: -sum(A log p) / denominator(rollout)."""
+    denominator = denominator or (lambda rollout: sum(map(len, rollouts)))
+    pairs = zip(rollouts, naive_logprobs(model, rollouts), strict=True)
+    return gradient_of(-sum(r.advantages[0] * logprobs.sum() / denominator(r) for r, logprobs in pairs), model)
+
+
+def gradient_of(loss, model):
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), materialize_grads=True), strict=True))
+
+
+def applied_gradient(learner):
+    """After one step, Adam's first moment is a tenth of the raw gradient, on any engine."""
+    assert learner.optimizer_steps == 1
+    return {name: moment * 10 for name, moment in learner.state("exp_avg")}
+
+
+def snapshot(learner, kind="master"):
+    return {name: tensor.clone() for name, tensor in learner.state(kind)}
+
+
+def relative_error(actual, expected):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = (torch.cat([side[name].flatten().cpu() for name in expected]) for side in (actual, expected))
+    return ((actual.double().cpu() - expected.double().cpu()).norm() / expected.double().cpu().norm()).item()
+
+
+@torch.no_grad()
+def shake(policy, size=0.05, seed=0):
+    """Changes every trained weight, as a very large update would."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in policy.trained_parameters().values():
+        parameter += (size * torch.randn(parameter.shape, generator=generator)).to(parameter)
+
+
+def digit_share(completions, **_):
+    """A reward that a tiny random model can learn in a few steps."""
+    return [sum(character.isdigit() for character in text) / 8 for text in completions]
+
+
+# The two precisions see slightly different gradients. Steps that round away give 1, and a lossy restore 0.5.
+SMALL_UPDATE_TOLERANCE = 0.25
+
+
+def small_update_error(folder, ranks):
+    """How far 100 bf16 steps at 1e-6, restored half-way, end from the same steps in fp32, relative to their path."""
+    rollouts, moved = make_rollouts(shape=[(4, (6, 9))]), {}
+    for rollout in rollouts:  # pins the sampler weight at its cap, so that the gradient barely drifts
+        rollout.completion.logprobs[:] = [-50.0] * len(rollout)
+    for dtype in ("float32", "bfloat16"):
+        settings = (folder, f"model.dtype={dtype}", "algorithm.kl.coef=0")
+        learner = learner_for(*settings, ranks=ranks)
+        start = snapshot(learner)
+        for step in range(100):
+            if step == 50 and dtype == "bfloat16":
+                learner = restored(learner, learner_for(*settings, ranks=ranks))
+            learner.update(rollouts, lr=1e-6)
+        moved[dtype] = {name: value - start[name] for name, value in learner.state("master")}
+    return relative_error(moved["bfloat16"], moved["float32"])
+
+
+def restored(source, target):
+    state = {kind: snapshot(source, kind) for kind in STATE_KINDS}
+    target.restore(lambda kind, name: state[kind][name], source.optimizer_steps)
+    return target
