@@ -2,8 +2,8 @@
 
     .venv-vllm/bin/python -m benchmarks.update GSM8K_TRAIN.jsonl
 
-Every measurement runs in a fresh process, one at a time. TRL's settings are swept first; then its fastest
-configuration and llm-rl's defaults take turns.
+Every measurement runs in a fresh process, one at a time. TRL's settings are swept first, on part of the batch; then
+its fastest configuration and llm-rl's defaults take turns on all of it.
 """
 
 import argparse
@@ -35,6 +35,8 @@ from llm_rl.sampling.backends import start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
 
 T = TypeVar("T")
+
+SWEEP_GROUPS = 2
 
 
 @dataclass(frozen=True)
@@ -166,13 +168,15 @@ def main() -> None:
     groups = in_fresh_process(partial(sample_groups, recipe))
 
     candidates = {
-        f"{weights} weights, micro-batches of {size}": partial(time_trl, recipe, groups, 1, size, weights)
+        f"{weights} weights, micro-batches of {size}": partial(
+            time_trl, recipe, steps=1, micro_batch=size, weights=weights
+        )
         for weights in arguments.weights
         for size in arguments.micro_batches
     }
-    sweep = {name: in_fresh_process(candidate).seconds[0] for name, candidate in candidates.items()}
+    sweep = {name: in_fresh_process(partial(trl, groups[:SWEEP_GROUPS])).seconds[0] for name, trl in candidates.items()}
     best = min(sweep, key=sweep.__getitem__)
-    sides = {"llm-rl": partial(time_ours, recipe, groups, 1), "trl": candidates[best]}
+    sides = {"llm-rl": partial(time_ours, recipe, groups, 1), "trl": partial(candidates[best], groups)}
     rounds = [{name: in_fresh_process(side) for name, side in sides.items()} for _ in range(arguments.rounds)]
     results = {name: _summary([timings[name] for timings in rounds]) for name in sides}
     report = {

@@ -28,7 +28,10 @@ def train(
     # Imported by stages, so that a mistake in the recipe is reported before torch has loaded.
     from llm_rl.recipe import load_recipe
 
-    loaded = load_recipe(recipe, [overrides] if isinstance(overrides, str) else overrides)
+    changes = [overrides] if isinstance(overrides, str) else list(overrides)
+    changes += [] if dataset is None else ["data.train=null"]
+    changes += [] if eval_dataset is None else ["data.eval=null", "data.holdout=null"]
+    loaded = load_recipe(recipe, changes)
 
     from llm_rl.job import prepare_job
     from llm_rl.loop import run_job

@@ -9,6 +9,7 @@ class TrainingError(RuntimeError):
     """A run that started well cannot go on safely."""
 
 
-def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def briefly(error: BaseException) -> str:
+    """A library's error, on one line and short enough to quote in one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else f"{text[:300]}..."

@@ -53,6 +53,8 @@ class Job:
             "run.seed": recipe.run.seed,
             "the training data": fingerprint(self.train_prompts),
             "the evaluation data": fingerprint(self.eval_prompts),
+            **{f"data.{key}": getattr(recipe.data, key) for key in ("system_prompt", "chat_template")},
+            "data.chat_template_args": repr(sorted(recipe.data.chat_template_args.items())),
             "rewards": {reward.name: reward.weight for reward in self.grader.rewards},
             **dict(_flatten("algorithm", recipe.algorithm.model_dump())),
             **dict(_flatten("evaluation", recipe.evaluation.model_dump())),
@@ -66,6 +68,8 @@ def prepare_job(
     eval_dataset: Rows | None = None,
 ) -> Job:
     data = recipe.data
+    if not all(map(callable, rewards or ())):
+        raise InputError("rewards= takes functions, such as reward_models.math_reward. Others go in the recipe.")
     built = build_rewards(rewards or recipe.rewards)
     if dataset is None:
         if data.train is None:

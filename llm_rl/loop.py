@@ -37,7 +37,7 @@ _MAX_STEPS_WITHOUT_FINITE_GRADIENT = 5
 def run_job(job: Job) -> TrainingResult:
     """Starts the run, or resumes it from its newest checkpoint."""
     recipe, ranks = job.recipe, Ranks.join()
-    sharded, backend = wants_deepspeed(ranks), choose_backend(recipe.sampling, job.model, ranks)
+    sharded, backend = wants_deepspeed(ranks), choose_backend(recipe, job.model, ranks)
     folder, identity = RunFolder(recipe.run.dir), job.identity()
     with ExitStack() as stack:
         stack.callback(folder.release)
@@ -80,7 +80,7 @@ class Loop:
         config, failures = self.recipe.run, 0
         evaluates = bool(config.eval_every and self.job.eval_prompts)
         self.sync(progress.step)
-        if evaluates and progress.step == 0 and not self.ranks.on_main(lambda: self.folder.read("eval")):
+        if evaluates and progress.step == 0:
             self.evaluate(0)
         for step in range(progress.step + 1, last_step + 1):
             row = self.step(step, progress.prompts_seen, learning_rate(self.recipe, step, last_step))
@@ -141,6 +141,7 @@ class Loop:
         state = {str(kind): self.learner.state(kind) for kind in STATE_KINDS}
         if self.ranks.is_main:
             write_checkpoint(self.folder.checkpoint_path(progress.step), progress, self.learner.policy.save, state)
+            self.folder.mark_saved()
         else:
             for tensors in state.values():
                 deque(tensors, maxlen=0)  # gathering a sharded tensor takes every rank

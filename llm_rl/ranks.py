@@ -1,5 +1,6 @@
 """The processes of a run, as `accelerate launch` or `torchrun` describes them in the environment."""
 
+import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,11 +28,14 @@ class Ranks:
         device = torch.device("cpu")
         if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            if device.index >= (count := torch.cuda.device_count()):
+                raise InputError(f"There are more ranks than this machine's {count} GPUs. Lower --num_processes.")
             torch.cuda.set_device(device)
         if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
             return cls(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, launched=True)
 

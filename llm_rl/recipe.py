@@ -45,7 +45,9 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def write_recipe(recipe: Recipe, path: Path) -> None:
-    YAML().dump(recipe.model_dump(mode="json"), path)
+    tree = recipe.model_dump(mode="json")
+    tree["optimizer"]["lr"] = recipe.peak_lr
+    YAML().dump(tree, path)
 
 
 def _find(name: str) -> Path:

@@ -23,7 +23,8 @@ TUNINGS = pytest.mark.parametrize("lora", ["null", "{rank: 8}"], ids=["full", "l
 
 
 @pytest.fixture
-def recipe(llama, tmp_path):
+def recipe(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # only there are runs repeatable bit for bit
     data = tmp_path / "data.jsonl"
     data.write_text("".join(json.dumps({"prompt": f"item {number}"}) + "\n" for number in range(14)))
     return tiny.recipe_for(
@@ -83,6 +84,17 @@ def test_reward_rises_and_the_checkpoint_is_the_trained_model(recipe, llama, bac
     assert again.metrics[0]["kl"] == 0
 
 
+@pytest.mark.cuda
+@TUNINGS
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_reward_rises_on_a_gpu_across_a_resume(recipe, monkeypatch, backend, lora):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    settings = ["model.dtype=auto", f"model.lora={lora}", f"sampling.backend={backend}"]
+    llm_rl.train(recipe, settings)
+    result = llm_rl.train(recipe, [*settings, "run.steps=16"])
+    assert result.evaluations[-1]["reward"] > result.evaluations[0]["reward"] + 0.2
+
+
 def test_the_run_folder_holds_what_the_docs_say(recipe):
     result = llm_rl.train(recipe)
     folder = result.run_dir
@@ -132,7 +144,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(recipe):
     ("change", "named"),
     [
         ("run.seed=1", "run.seed"),
-        ("data.system_prompt=hi", "training data"),
+        ("data.system_prompt=hi", "data.system_prompt"),
         ("algorithm.loss={type: clip}", "algorithm.loss.type"),
         ("model.lora={}", "model.lora"),
         ("rewards.0.weight=2", "rewards"),
@@ -153,6 +165,43 @@ def test_a_changed_dataset_is_noticed_and_a_moved_one_is_not(recipe, tmp_path):
     moved.write_text(moved.read_text().replace("item 3", "item 33"))
     with pytest.raises(llm_rl.InputError, match="another run"):
         llm_rl.train(recipe, [f"data.train={moved}"])
+
+
+def test_a_template_that_renders_differently_tomorrow_does_not_block_a_resume(recipe, llama, tmp_path):
+    model = Path(shutil.copytree(llama, tmp_path / "model"))
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%f') }}" + tiny.TEMPLATE)
+    llm_rl.train(recipe, [f"model.name={model}", "run.steps=1"])
+    assert len(llm_rl.train(recipe, [f"model.name={model}", "run.steps=2"]).metrics) == 2
+
+
+def test_logs_outlive_their_checkpoints(recipe):
+    folder = llm_rl.train(recipe, ["run.steps=1"]).run_dir
+    shutil.rmtree(folder / "checkpoints")
+    before = contents(folder)
+    with pytest.raises(llm_rl.InputError, match="checkpoints are gone"):
+        llm_rl.train(recipe)
+    assert contents(folder) == before
+
+
+def test_a_run_that_died_before_its_first_step_does_not_hold_the_folder(recipe):
+    with pytest.raises(KeyboardInterrupt):
+        llm_rl.train(recipe, rewards=interrupted_at(2))
+    assert [row["step"] for row in llm_rl.train(recipe, ["model.lora={}", "run.steps=1"]).evaluations] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").write_text("version 1"), "Cannot load the weights"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "Cannot load the weights"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer files"),
+        (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "not a causal language model"),
+    ],
+)
+def test_a_damaged_model_folder_gets_a_message(recipe, model_folder, tmp_path, damage, message):
+    damage(model := Path(shutil.copytree(model_folder("gemma2"), tmp_path / "model")))
+    with pytest.raises(llm_rl.InputError, match=message):
+        llm_rl.train(recipe, [f"model.name={model}"])
 
 
 def test_a_foreign_or_busy_folder_is_refused(recipe, tmp_path):
@@ -235,3 +284,10 @@ def test_two_ranks_sample_and_learn_what_one_process_does(recipe, tmp_path, back
     for key in ("reward", "completion_tokens", "grad_norm", "kl"):
         assert [row[key] for row in together.metrics] == pytest.approx([row[key] for row in alone.metrics], rel=2e-3)
     assert tiny.relative_error(masters(together), masters(alone)) < 1e-4
+
+
+@pytest.mark.deepspeed
+def test_a_script_can_train_twice_under_one_launch(recipe, tmp_path):
+    write_recipe(recipe, tmp_path / "recipe.yaml")
+    launch("tests.train_twice", str(tmp_path / "recipe.yaml"))
+    assert [row["step"] for row in read_lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2]

@@ -39,6 +39,7 @@ ARCHITECTURES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
+    "gpt_neox": {},
     "granite": {"logits_scaling": 4.0},
 }
 
@@ -59,7 +60,7 @@ def make_model(architecture, **overrides):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    if architecture in ("gpt2", "mamba"):
+    if architecture in ("gpt2", "gpt_neox", "mamba"):
         for key in ("num_key_value_heads", "head_dim", "intermediate_size"):
             del settings[key]
     config = AutoConfig.for_model(architecture, **settings | ARCHITECTURES[architecture] | overrides)
@@ -86,7 +87,13 @@ def save_model(folder, architecture="llama", **config):
     make_model(architecture, **config).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     # Sampling settings that a careless sampler would obey, in a form that transformers loads but will not save.
-    generation = {"eos_token_id": [EOS, END_OF_TURN], "top_k": 1, "top_p": 0.1, "repetition_penalty": 2.0}
+    generation = {
+        "eos_token_id": [EOS, END_OF_TURN],
+        "top_k": 1,
+        "top_p": 0.1,
+        "repetition_penalty": 2.0,
+        "pad_token_id": -1,
+    }
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return str(folder)
 

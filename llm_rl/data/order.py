@@ -43,9 +43,9 @@ def hold_out(prompts: Sequence[Prompt], share: float) -> tuple[list[Prompt], lis
 
 
 def fingerprint(prompts: Sequence[Prompt]) -> str:
-    """Changes with anything that the policy or a reward would see, and not with where the file lies."""
+    """Of the rows, not of where the file lies; and not of token ids, because some templates write today's date."""
     digest = hashlib.sha256()
     for prompt in prompts:
-        row = [prompt.token_ids, prompt.answer, prompt.columns]
+        row = [prompt.content, prompt.answer, prompt.columns]
         digest.update(json.dumps(row, sort_keys=True, default=str).encode())
     return f"{len(prompts)} prompts, digest {digest.hexdigest()[:16]}"

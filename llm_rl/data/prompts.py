@@ -1,6 +1,7 @@
 """From rows to tokenised prompts with gold answers."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,14 @@ class PromptBuilder:
     max_tokens: int
     read_gold: GoldReader | None
     """None where no reward needs a gold answer."""
+
+    def __post_init__(self) -> None:
+        template = str(self.tokenizer.chat_template) if self.config.chat_template else ""
+        for name in self.config.chat_template_args:
+            if not re.search(rf"\b{re.escape(name)}\b", template):
+                raise InputError(
+                    f"data.chat_template_args has '{name}', which no chat template in use reads. Remove it."
+                )
 
     def build(self, rows: Sequence[Row], key: str) -> list[Prompt]:
         """Drops and counts unusable rows. `key` is the recipe's name for the source."""
@@ -106,7 +115,7 @@ def _text(value: Any) -> str | None:
 
 def _content(value: Any) -> str | Messages | None:
     if isinstance(value, str):
-        return value if value.strip() else None
+        return value if value.strip() and _is_text(value) else None
     if not isinstance(value, list) or not all(_is_message(message) for message in value):
         return None
     # A conversation that ends with the assistant's reply would show the policy its answer.
@@ -117,4 +126,9 @@ def _content(value: Any) -> str | Messages | None:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+    return isinstance(value, dict) and _is_text(value.get("role")) and _is_text(value.get("content"))
+
+
+def _is_text(value: Any) -> bool:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)

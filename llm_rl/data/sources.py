@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_rl.config import Source
 from llm_rl.data.arithmetic import SPLITS, arithmetic_rows
-from llm_rl.errors import InputError, first_line
+from llm_rl.errors import InputError, briefly
 
 Row = dict[str, Any]
 
@@ -58,9 +58,8 @@ def _hub_rows(source: Source, key: str, split: str) -> list[Row]:
     try:
         return datasets.load_dataset(source.name, source.config, split=split).to_list()
     except Exception as error:  # datasets, its hub client and pyarrow share no base class for their errors
-        detail = " ".join(str(error).split())[:400] or first_line(error)
         raise InputError(
-            f"Cannot load the dataset '{source.name}': {detail}\n"
+            f"Cannot load the dataset '{source.name}': {briefly(error)}\n"
             f"Set {key} to a .jsonl file, to arithmetic, or to a hub dataset such as "
             "'{name: openai/gsm8k, config: main, split: train}'."
         ) from None

@@ -6,11 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import cached_file
 
 from llm_rl.config import ModelConfig
-from llm_rl.errors import InputError, first_line
+from llm_rl.errors import InputError, briefly
 
 
 @dataclass(frozen=True)
@@ -47,14 +53,19 @@ def describe_model(name: str) -> ModelDescription:
         generation = GenerationConfig.from_pretrained(base) if has_generation else None
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Cannot load the model '{name}': {first_line(error)}\n"
+            f"Cannot load the model '{name}': {briefly(error)}\n"
             "Set model.name to a Hugging Face model such as HuggingFaceTB/SmolLM2-135M-Instruct, or to a model "
             "or checkpoint folder. For a gated model, run `hf auth login` first."
         ) from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_decoder", True) is False:
+    # Encoders such as BERT have a causal class too, but their checkpoints were not trained as one.
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_encoder or config.is_encoder_decoder:
         raise InputError(f"'{name}' ({config.model_type}) is not a causal language model. Set model.name to one.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"'{name}' is quantised and cannot be trained. Set model.name to its unquantised version.")
+    if set(tokenizer.encode("a 1", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
+        # Without tokenizer files, transformers makes an empty tokenizer and says nothing.
+        raise InputError(f"'{name}' has no tokenizer files. Save the model's tokenizer into that folder.")
     stop_ids: set[int] = set()
     for owner in (tokenizer, config, config.get_text_config(), generation):
         declared = getattr(owner, "eos_token_id", None)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from llm_rl.config import Recipe
-from llm_rl.errors import InputError, first_line
+from llm_rl.errors import InputError, briefly
 from llm_rl.policy import lora
 from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.scorers import Scorer, choose_scorer
@@ -77,29 +78,39 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 def load_policy(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> Policy:
     settings = lora.adapter_settings(description, recipe.model.lora) if recipe.model.lora else None
-    model = _load_weights(description.base, compute_dtype(recipe.model, ranks.device))
     adapter = None
-    if settings:
-        adapter = lora.Adapter(model, settings, description.adapter, recipe.run.seed)
-    elif description.adapter:
-        model = lora.merge_adapter(model, description.adapter)
+    with _reading(description.base):
+        model = _load_weights(description, compute_dtype(recipe.model, ranks.device))
+    with _reading(description.adapter or description.base):
+        if settings:
+            adapter = lora.Adapter(model, settings, description.adapter, recipe.run.seed)
+        elif description.adapter:
+            model = lora.merge_adapter(model, description.adapter)
     scorer = choose_scorer(model.to(ranks.device).eval(), ranks)
     needs_copy = recipe.algorithm.kl.coef > 0 and not adapter
     return Policy(description, scorer, adapter, copy.deepcopy(scorer).requires_grad_(False) if needs_copy else None)
 
 
-def _load_weights(name: str, dtype: torch.dtype) -> Any:
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except OSError as error:
-        raise InputError(f"Cannot load the weights of '{name}': {first_line(error)} Check model.name.") from None
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load the weights of '{name}': {briefly(error)}\nFetch its files again, or correct model.name."
+        ) from None
+
+
+def _load_weights(description: ModelDescription, dtype: torch.dtype) -> Any:
+    name = description.base
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"'{name}' has no weights for {missing[0]}. Set model.name to a whole causal language model.")
     try:
         model.generation_config.validate(strict=True)
     except ValueError:
-        # transformers loads sampling settings without do_sample, but would refuse to save them in a checkpoint.
-        model.generation_config.do_sample = True
+        # transformers loads inconsistent generation settings, but would refuse to save a checkpoint with them.
+        model.generation_config = GenerationConfig(eos_token_id=sorted(description.stop_ids) or None)
     return model

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from llm_rl.errors import first_line
+from llm_rl.errors import briefly
 from llm_rl.policy.attention import IMPLEMENTATION, Attend, PackedAttention
 from llm_rl.policy.output_layer import OutputLayer
 from llm_rl.policy.packing import lay_out
@@ -39,7 +39,7 @@ class Inputs:
     model_arguments: dict[str, Any]
 
 
-class Scorer(nn.Module):
+class _Scorer(nn.Module):
     """`forward(prepare(rollouts), temperature)` gives the rollouts' log-probabilities, end to end, in fp32.
 
     One `forward` runs the trunk and the output layer, as a sharded engine requires.
@@ -49,9 +49,6 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
 
-    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
-        raise NotImplementedError
-
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.model.device)
 
@@ -59,7 +56,7 @@ class Scorer(nn.Module):
         return self.tensor([token for rollout in rollouts for token in rollout.completion.token_ids])
 
 
-class FastScorer(Scorer):
+class FastScorer(_Scorer):
     """Each prompt once, no padding, and no logits for prompt positions."""
 
     def __init__(self, model: Any) -> None:
@@ -83,12 +80,12 @@ class FastScorer(Scorer):
         return self.output_layer(hidden.index_select(0, inputs.predicting_rows), inputs.targets, temperature)
 
 
-class PlainScorer(Scorer):
+class PlainScorer(_Scorer):
     """Right-padded rows through the model's own logits. It holds for any causal model."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._can_trim_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self.can_trim_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
         rows = [self.tensor([*rollout.prompt_ids, *rollout.completion.token_ids[:-1]]) for rollout in rollouts]
@@ -96,7 +93,7 @@ class PlainScorer(Scorer):
         arguments: dict[str, Any] = {
             "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         }
-        skipped = min(len(rollout.prompt_ids) for rollout in rollouts) - 1 if self._can_trim_logits else 0
+        skipped = min(len(rollout.prompt_ids) for rollout in rollouts) - 1 if self.can_trim_logits else 0
         kept = token_ids.shape[1] - skipped
         if skipped:
             arguments["logits_to_keep"] = kept
@@ -112,6 +109,9 @@ class PlainScorer(Scorer):
         logits = logits.flatten(0, 1).index_select(0, inputs.predicting_rows)
         chunks = zip(logits.split(_PLAIN_CHUNK_ROWS), inputs.targets.split(_PLAIN_CHUNK_ROWS), strict=True)
         return torch.cat([checkpoint(_chosen, *chunk, temperature, use_reentrant=False) for chunk in chunks])
+
+
+Scorer = FastScorer | PlainScorer
 
 
 def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -148,7 +148,7 @@ def _fast_path_objection(model: Any) -> str | None:
         fast = FastScorer(model)
         difference = (fast(fast.prepare(probe), 1.0) - expected).abs().mean().item()
     except (RuntimeError, TypeError, KeyError) as error:
-        return f"the fast path failed its start-up check ({first_line(error)})"
+        return f"the fast path failed its start-up check ({briefly(error)})"
     if difference <= _PROBE_TOLERANCE[model.dtype]:
         return None
     return f"the fast path differs from its ordinary forward pass by {difference:.2g} nats a token"

@@ -43,15 +43,20 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
         """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
-        _replace(self.path / _MANIFEST, json.dumps({"format": FORMAT_VERSION, "identity": identity}, indent=2) + "\n")
+        self._write_manifest(identity, has_saved=step > 0)
         write_recipe(recipe, self.path / "recipe.yaml")
+        kept = range(step + 1 if step else 0)
         for name in ("metrics", "eval"):
-            _replace(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] <= step))
+            _replace(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] in kept))
         for path in self.path.glob("rollouts/*.jsonl"):
-            if (match := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(match[1]) > step:
+            if (match := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(match[1]) not in kept:
                 path.unlink()
         for path in self.path.glob("checkpoints/.*.partial"):
             shutil.rmtree(path)
+
+    def mark_saved(self) -> None:
+        """From now on, a folder without checkpoints means that they were moved, and is no reason to start over."""
+        self._write_manifest(json.loads((self.path / _MANIFEST).read_bytes())["identity"], has_saved=True)
 
     def append(self, name: str, row: Row) -> None:
         with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
@@ -73,6 +78,10 @@ class RunFolder:
         numbers = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
+    def _write_manifest(self, identity: Mapping[str, Any], has_saved: bool) -> None:
+        manifest = {"format": FORMAT_VERSION, "has_saved": has_saved, "identity": identity}
+        _replace(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
     def _check(self, identity: Mapping[str, Any]) -> None:
         manifest, fix = self.path / _MANIFEST, "Set run.dir to a new folder"
         if not manifest.exists():
@@ -87,7 +96,12 @@ class RunFolder:
             raise InputError(f"{manifest} does not describe an llm-rl run. {fix}.") from None
         if version != FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
-        # A key that only one side has is a setting that was added or removed since; it cannot have been changed.
+        if not self.checkpoint_steps():
+            if stored["has_saved"]:
+                raise InputError(f"{self.path} holds a run whose checkpoints are gone. {fix}, or put them back.")
+            if not self.read("metrics"):
+                return  # it never took a step, so there is nothing to lose
+        # A key that only one side has belongs to another loss type, whose name differs too, or to another release.
         changed = [key for key in identity if key in previous and identity[key] != previous[key]]
         if changed:
             details = "; ".join(f"{key} was {previous[key]!r} and is now {identity[key]!r}" for key in changed[:4])

@@ -1,12 +1,10 @@
 """vLLM inside the training process, one engine a rank."""
 
 import logging
-import math
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -16,49 +14,26 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from llm_rl.config import Recipe
-from llm_rl.errors import InputError, TrainingError, first_line
-from llm_rl.policy.description import cache_bytes_per_token
+from llm_rl.errors import TrainingError, briefly
 from llm_rl.policy.lora import write_adapter
 from llm_rl.policy.model import Policy
 from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Group
 from llm_rl.sampling.protocol import Request, Sampler
-
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
-_CPU_BLOCK_TOKENS = 128
-_WAY_OUT = "sampling.backend=embedded runs without vLLM."
-
-
-def prepare_environment() -> None:
-    """Must run before vLLM is imported."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+from llm_rl.sampling.vllm_engine import WAY_OUT, running_engine
 
 
 class VllmSampler(Sampler):
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> None:
-        prepare_environment()
-        import vllm.distributed
-
-        self._vllm, self._model = vllm, policy.model
-        self._stop_ids = policy.description.stop_ids
+        self._model, self._stop_ids = policy.model, policy.description.stop_ids
         self._adapter_settings = policy.adapter.settings if policy.adapter else None
-        self._adapters = tempfile.TemporaryDirectory(prefix="llm-rl-adapters-")
         self._adapter_request: Any = None
         self._version: int | None = None
         self._asleep = False
         self.sleeps = ranks.device.type == "cuda"
-        try:
-            self._llm = vllm.LLM(**_engine_arguments(vllm, policy, recipe, ranks, longest_rollout))
-        except (ValueError, AssertionError, NotImplementedError) as error:  # how vLLM refuses a model or a setting
-            vllm.distributed.cleanup_dist_env_and_memory()
-            raise InputError(
-                f"vLLM could not start: {first_line(error)}\n"
-                f"If it lacks memory, change sampling.memory_share. {_WAY_OUT}"
-            ) from error
+        self._resources = ExitStack()
+        self._llm = self._resources.enter_context(running_engine(policy, recipe, ranks, longest_rollout))
+        self._adapters = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="llm-rl-adapters-")))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         self._version = None
@@ -77,12 +52,14 @@ class VllmSampler(Sampler):
         self._version = version
 
     def sample(self, requests: Sequence[Request]) -> list[Group]:
+        from vllm import SamplingParams
+
         if self._version is None:
             raise TrainingError("vLLM was asked to sample without current weights.")
         # vLLM refuses several greedy completions of one prompt; they would be equal anyway.
         counts = [request.count if request.temperature else 1 for request in requests]
         settings = [
-            self._vllm.SamplingParams(
+            SamplingParams(
                 n=count,
                 temperature=request.temperature,
                 max_tokens=request.max_new_tokens,
@@ -109,8 +86,7 @@ class VllmSampler(Sampler):
             self._asleep, self._version = True, None
 
     def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()
-        self._adapters.cleanup()
+        self._resources.close()
 
     def _completion(self, output: Any) -> Completion:
         token_ids = list(output.token_ids)
@@ -118,22 +94,25 @@ class VllmSampler(Sampler):
         return Completion(token_ids, logprobs, truncated=token_ids[-1] not in self._stop_ids)
 
     def _load_full(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # A tied output layer must be sent where vLLM keeps one of its own, and must not be where it has none.
+        (has_output_layer,) = self._llm.apply_model(lambda model: hasattr(model, "lm_head"))
         # vLLM reads checkpoint names, and may hold on to a tensor until the rest of its layer has come.
         pending = (
             (checkpoint_name, converted.clone())
             for name, tensor in weights
+            if has_output_layer or name != "lm_head.weight"
             for checkpoint_name, converted in revert_weight_conversion(self._model, {name: tensor}).items()
         )
         with _loader_warnings() as warnings:
             try:
                 self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pending})
             except (ValueError, KeyError) as error:
-                raise TrainingError(f"vLLM refused a weight ({first_line(error)[:200]}). {_WAY_OUT}") from error
+                raise TrainingError(f"vLLM refused a weight ({briefly(error)}). {WAY_OUT}") from error
         # vLLM raises for a name that it does not know, but only warns of a weight that it did not get.
         missed = [record.getMessage() for record in warnings if "were not loaded" in record.getMessage()]
         missed += [f"{name} was not read" for name, _ in pending]
         if missed:
-            raise TrainingError(f"vLLM did not take all weights ({missed[-1][:200]}). {_WAY_OUT}")
+            raise TrainingError(f"vLLM did not take all weights ({missed[-1][:200]}). {WAY_OUT}")
 
     def _load_adapter(self, weights: list[tuple[str, Tensor]]) -> None:
         from vllm.lora.request import LoRARequest
@@ -141,7 +120,7 @@ class VllmSampler(Sampler):
         engine, previous = self._llm.llm_engine, self._adapter_request
         # vLLM caches adapters by id and path, so every version gets new ones.
         number = previous.lora_int_id + 1 if previous else 1
-        folder = Path(self._adapters.name, str(number))
+        folder = self._adapters / str(number)
         write_adapter(self._adapter_settings, weights, folder)
         self._adapter_request = LoRARequest(f"policy-{number}", number, str(folder))
         if previous:
@@ -154,7 +133,7 @@ class VllmSampler(Sampler):
             (held,) = self._llm.apply_model(lambda model, matrix=matrix: _adapter_entries(model, matrix))
             if held < sent:
                 raise TrainingError(
-                    f"vLLM applied {held} of the adapter's {sent} values. Choose other model.lora.targets. {_WAY_OUT}"
+                    f"vLLM applied {held} of the adapter's {sent} values. Choose other model.lora.targets. {WAY_OUT}"
                 )
 
 
@@ -176,33 +155,3 @@ def _loader_warnings() -> Iterator[list[logging.LogRecord]]:
         for logger, level in zip(loggers, levels, strict=True):
             logger.removeHandler(handler)
             logger.setLevel(level)
-
-
-def _engine_arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> dict[str, Any]:
-    sampling, model = recipe.sampling, policy.model
-    arguments: dict[str, Any] = {
-        "model": policy.description.base,
-        "dtype": model.dtype,
-        "max_model_len": longest_rollout,
-        "max_num_seqs": _MAX_SEQUENCES[ranks.device.type],
-        "gpu_memory_utilization": sampling.memory_share,
-        "skip_tokenizer_init": True,
-        "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
-    }
-    if policy.adapter:
-        rank = next(rank for rank in _LORA_RANKS if rank >= policy.adapter.settings.r)
-        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
-    else:
-        # Starting from noise saves a load, and makes a weight that the sync never reaches show in the first gap.
-        arguments["load_format"] = "dummy"
-    if ranks.launched:
-        arguments["distributed_executor_backend"] = "external_launcher"
-        if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
-            arguments["enable_extensible_kv_cache"] = False
-    if ranks.device.type == "cuda":
-        return arguments | {"enable_sleep_mode": True}
-    sequences = math.ceil(sampling.prompts_per_step / ranks.size) * sampling.group_size + 2
-    wanted = sequences * (longest_rollout + _CPU_BLOCK_TOKENS) * cache_bytes_per_token(model.config, model.dtype)
-    cache_bytes = min(wanted, int(sampling.memory_share * ranks.memory_bytes))
-    return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}

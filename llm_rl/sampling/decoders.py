@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llm_rl.policy.attention import Layer, PackedAttention, masked_attention
 from llm_rl.policy.packing import Layout
-from llm_rl.policy.scorers import FastScorer, Scorer
+from llm_rl.policy.scorers import FastScorer, PlainScorer
 
 
 class Decoder(Protocol):
@@ -80,8 +80,9 @@ class FastDecoder:
 class PlainDecoder:
     """Uses the model's own cache and logits. Prompts must be equally long: recurrent layers would read padding."""
 
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: PlainScorer) -> None:
         self._scorer = scorer
+        self._options = {"logits_to_keep": 1} if scorer.can_trim_logits else {}
         self._cache: dict[str, Any] = {}
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_of_row: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class PlainDecoder:
         return self._run(tokens[:, None] if self._cache else self._tokens)
 
     def _run(self, tokens: Tensor) -> Tensor:
-        output = self._scorer.model(input_ids=tokens, use_cache=True, **self._cache)
+        output = self._scorer.model(input_ids=tokens, use_cache=True, **self._options, **self._cache)
         # A model without a cache that can drop rows is run from the start for each token.
         self._cache = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         return output.logits[:, -1].float()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_rl.errors import TrainingError
 from llm_rl.policy.description import cache_bytes_per_token
-from llm_rl.policy.scorers import FastScorer, Scorer
+from llm_rl.policy.scorers import PlainScorer, Scorer
 from llm_rl.records import Completion, Group
 from llm_rl.sampling.decoders import Decoder, FastDecoder, PlainDecoder
 from llm_rl.sampling.protocol import Request, Sampler
@@ -77,7 +77,7 @@ class EmbeddedSampler(Sampler):
                 width = len(wave[0].request.prompt.token_ids)
                 full = len(wave) >= min(_MAX_ROWS, self._cache_tokens // (width + new_tokens))
                 too_long = row.prompt_ids not in prompts and (len(prompts) + 1) * width > _MAX_PREFILL_TOKENS
-                needs_padding = not isinstance(self._scorer, FastScorer) and len(row.prompt_ids) < width
+                needs_padding = isinstance(self._scorer, PlainScorer) and len(row.prompt_ids) < width
                 if full or too_long or needs_padding:
                     yield wave
                     wave, prompts = [], set()
@@ -89,9 +89,9 @@ class EmbeddedSampler(Sampler):
     def _decode(self, rows: list[_Row]) -> None:
         scorer, tensor = self._scorer, self._scorer.tensor
         decoder: Decoder = (
-            FastDecoder(scorer, max(row.request.max_new_tokens for row in rows))
-            if isinstance(scorer, FastScorer)
-            else PlainDecoder(scorer)
+            PlainDecoder(scorer)
+            if isinstance(scorer, PlainScorer)
+            else FastDecoder(scorer, max(row.request.max_new_tokens for row in rows))
         )
         prompts: dict[tuple[int, ...], int] = {}
         prompt_of_row = [prompts.setdefault(row.prompt_ids, len(prompts)) for row in rows]

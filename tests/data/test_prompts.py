@@ -49,6 +49,8 @@ def test_unusable_rows_are_dropped_and_counted(caplog):
         ({"prompt": "a"}, {}, "no answer column"),
         ({"prompt": "a", "answer": 1}, {"answer_column": "gold"}, "no column 'gold'"),
         ({"prompt": CHAT, "answer": 1}, {"chat_template": False}, "needs a chat template"),
+        ({"prompt": "a", "answer": 1}, {"chat_template_args": {"ters": True}}, "chat_template_args has 'ters'"),
+        ({"prompt": "\ud800", "answer": 1}, {}, "no usable row"),
     ],
 )
 def test_a_layout_that_cannot_be_read_names_the_setting(row, config, message):

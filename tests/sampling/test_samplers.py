@@ -5,12 +5,15 @@ from contextlib import closing
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from llm_rl import InputError, TrainingError
-from llm_rl.config import SamplingConfig
 from llm_rl.policy.description import describe_model
+from llm_rl.policy.scorers import FAST_ARCHITECTURES
 from llm_rl.ranks import Ranks
+from llm_rl.recipe import load_recipe
 from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
+from llm_rl.sampling import vllm_engine
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
 from tests import tiny
@@ -19,17 +22,25 @@ VLLM = pytest.mark.vllm
 BACKENDS = [
     pytest.param(("embedded", "cpu"), id="embedded"),
     pytest.param(("embedded", "cuda"), id="embedded-cuda", marks=pytest.mark.cuda),
-    pytest.param(("vllm", None), id="vllm", marks=VLLM),
+    pytest.param(("vllm", "cpu"), id="vllm", marks=VLLM),
+    pytest.param(("vllm", "cuda"), id="vllm-cuda", marks=[VLLM, pytest.mark.cuda]),  # sleep is real only here
 ]
 PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [0, *range(4, 44)], [0, 20, 21, 22, 23, 24, 25]]
+# Switches off what the tiny configs have and vLLM does not implement.
+NOT_IN_VLLM = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False},
+    "qwen2": {"use_sliding_window": False, "layer_types": None},
+}
 LONG_PROMPT = [4 + index % 40 for index in range(600)]
-SAME_POLICY = 1e-3
 
 
 class Rig:
     def __init__(self, backend, device, folder, *overrides):
-        ranks = Ranks(torch.device(device)) if device else Ranks.join()
+        ranks = Ranks(torch.device(device))
         recipe = tiny.recipe_for(folder, "sampling.prompts_per_step=16", *overrides)
+        if (backend, device) == ("vllm", "cuda") and recipe.model.lora:
+            recipe = load_recipe(recipe, ["model.dtype=bfloat16"])
+        self.noise = 1e-3 if recipe.model.dtype == "float32" else 0.05
         self.policy = tiny.policy_for(recipe, ranks)
         self.sampler = start_sampler(backend, self.policy, recipe, ranks, longest_rollout=700)
         self.version = -1
@@ -65,7 +76,7 @@ class Syncing:
         tiny.shake(rig.policy, seed=rig.version)
         rig.sync()
         fresh = rig.sample()
-        assert rig.gap(fresh) < SAME_POLICY
+        assert rig.gap(fresh) < rig.noise
         assert rig.gap(stale) > 0.1
         assert {group.weight_version for group in fresh} == {rig.version}
 
@@ -74,13 +85,13 @@ class Syncing:
         rig.sampler.release_memory()
         tiny.shake(rig.policy, seed=rig.version)
         rig.sync()
-        assert rig.gap(rig.sample()) < SAME_POLICY
+        assert rig.gap(rig.sample()) < rig.noise
 
     def test_no_prefix_cache_outlives_a_sync(self, rig):
         rig.sample([LONG_PROMPT])
         tiny.shake(rig.policy, seed=rig.version)
         rig.sync()
-        assert rig.gap(rig.sample([LONG_PROMPT])) < SAME_POLICY
+        assert rig.gap(rig.sample([LONG_PROMPT])) < rig.noise
 
 
 class TestFullTuning(Syncing):
@@ -93,11 +104,11 @@ class TestFullTuning(Syncing):
     @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
     def test_the_gap_is_as_small_at_any_temperature(self, rig, temperature):
         groups = rig.sample(temperature=temperature)
-        assert rig.gap(groups, temperature) < SAME_POLICY
+        assert rig.gap(groups, temperature) < rig.noise
         assert rig.gap(groups, temperature + 0.3) > 0.02
 
     def test_tokens_come_from_the_whole_distribution_whatever_the_generation_config(self, rig):
-        assert rig.policy.model.generation_config.top_k == 1
+        assert GenerationConfig.from_pretrained(rig.policy.description.base).top_k == 1
         counts = Counter(tokens_of(rig.sample(PROMPTS[:1] * 20, count=100, tokens=1, temperature=2.0)))
         every_token = [Rollout(tuple(PROMPTS[0]), Completion([t], [], True), []) for t in range(tiny.VOCABULARY)]
         expected = 2000 * rig.policy.scorer(rig.policy.scorer.prepare(every_token), 2.0).exp()
@@ -120,7 +131,7 @@ class TestFullTuning(Syncing):
     def test_ids_beyond_the_tokenizer_come_back_unchanged(self, rig):
         groups = rig.sample(temperature=2.0)
         assert max(map(max, tokens_of(groups))) >= len(rig.policy.description.tokenizer)
-        assert rig.gap(groups, 2.0) < SAME_POLICY
+        assert rig.gap(groups, 2.0) < rig.noise
 
     def test_temperature_zero_is_greedy(self, rig):
         first, second = (tokens_of(rig.sample(count=2, temperature=0, seed=seed)) for seed in (1, 2))
@@ -173,47 +184,52 @@ def test_the_embedded_sampler_prefills_once_drops_finished_rows_and_ignores_its_
 
 
 @VLLM
-@pytest.mark.parametrize(
-    ("architecture", "lora"),
-    [
-        ("qwen3", "null"),
-        ("qwen3", "{rank: 4, targets: [q_proj, down_proj]}"),
-        ("gpt2", "null"),
-        pytest.param("qwen3_moe", "{rank: 4}", marks=pytest.mark.cuda),
-        pytest.param("qwen3_moe", "null", marks=pytest.mark.cuda),
-    ],
-)
-def test_vllm_takes_untied_transposed_and_expert_weights(model_folder, architecture, lora):
-    folder = model_folder(architecture, scale_attn_by_inverse_layer_idx=False)
-    with closing(Rig("vllm", None, folder, f"model.lora={lora}")) as rig:
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
+def test_auto_picks_a_sampler_that_takes_the_weights_of_every_fast_architecture(model_folder, architecture, device):
+    folder = model_folder(architecture, **NOT_IN_VLLM.get(architecture, {}))
+    model, recipe = describe_model(folder), tiny.recipe_for(folder, "sampling.backend=auto")
+    backend = choose_backend(recipe, model, Ranks(torch.device(device)))
+    assert backend == ("embedded" if model.has_experts and device == "cpu" else "vllm")
+    with closing(Rig(backend, device, folder)) as rig:
         tiny.shake(rig.policy)
         rig.sync()
-        assert rig.gap(rig.sample()) < SAME_POLICY
+        assert rig.gap(rig.sample()) < rig.noise
 
 
 @VLLM
-@pytest.mark.parametrize(("architecture", "expected"), [("llama", "vllm"), ("mixtral", "embedded")])
-def test_auto_takes_vllm_on_a_cpu_unless_it_would_garble_expert_weights(model_folder, architecture, expected):
-    ranks, folder = Ranks.join(), model_folder(architecture)
-    chosen = choose_backend(SamplingConfig(backend="auto"), describe_model(folder), ranks)
-    assert chosen == (expected if ranks.device.type == "cpu" else "vllm")
+@pytest.mark.parametrize("lora", ["null", "{rank: 4, targets: [q_proj, down_proj]}"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_vllm_through_its_transformers_backend(model_folder, monkeypatch, architecture, lora):
+    """Newer releases of vLLM take this route for these models by themselves."""
+    arguments = vllm_engine._arguments
+    monkeypatch.setattr(vllm_engine, "_arguments", lambda *given: arguments(*given) | {"model_impl": "transformers"})
+    folder = model_folder(architecture, **NOT_IN_VLLM.get(architecture, {}))
+    with closing(Rig("vllm", "cpu", folder, f"model.lora={lora}")) as rig:
+        tiny.shake(rig.policy)
+        rig.sync()
+        groups = rig.sample()
+        assert rig.gap(groups) < rig.noise
+    assert Rig("embedded", "cpu", folder).gap(groups) > 0.1  # the class still builds and runs
 
 
 @VLLM
 def test_a_model_that_vllm_refuses_gets_a_way_out(model_folder):
     with pytest.raises(InputError, match=r"sampling\.backend=embedded"):
-        Rig("vllm", None, model_folder("gpt2", scale_attn_by_inverse_layer_idx=True))
+        Rig("vllm", "cpu", model_folder("gpt2", scale_attn_by_inverse_layer_idx=True))
 
 
 @VLLM
-def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama, monkeypatch):
-    with closing(Rig("vllm", None, llama)) as rig:
+def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama):
+    with closing(Rig("vllm", "cpu", llama)) as rig:
+        from vllm import SamplingParams
+
         with pytest.raises(TrainingError, match="did not take all weights"):
             rig.sampler.load_weights(((n, w) for n, w in rig.policy.weights() if "1.mlp.down_proj" not in n), 1)
         with pytest.raises(TrainingError, match="without current weights"):
             rig.sample()
         # A request in flight holds cache blocks, which makes the real reset fail.
-        llm, settings = rig.sampler._llm, rig.sampler._vllm.SamplingParams(max_tokens=50, detokenize=False)
+        llm, settings = rig.sampler._llm, SamplingParams(max_tokens=50, detokenize=False)
         llm.llm_engine.add_request("in-flight", {"prompt_token_ids": LONG_PROMPT}, settings)
         llm.llm_engine.step()
         with pytest.raises(TrainingError, match="prefix cache"):
@@ -222,7 +238,7 @@ def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama, monkeypatch):
 
 @VLLM
 def test_an_adapter_that_vllm_accepts_and_does_not_apply_is_an_error(llama):
-    with closing(Rig("vllm", None, llama, "model.lora={rank: 4}")) as rig:
+    with closing(Rig("vllm", "cpu", llama, "model.lora={rank: 4}")) as rig:
         misnamed = [(name.replace("layers.1", "blocks.1"), tensor) for name, tensor in rig.policy.weights()]
         with pytest.raises(TrainingError, match="of the adapter's"):
             rig.sampler.load_weights(misnamed, 1)

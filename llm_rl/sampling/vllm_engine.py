@@ -1,0 +1,125 @@
+"""Starting and stopping a vLLM engine that shares its process with the trainer."""
+
+import importlib.util
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from llm_rl.config import ModelConfig, Recipe
+from llm_rl.errors import InputError, briefly
+from llm_rl.policy.description import ModelDescription, cache_bytes_per_token, compute_dtype
+from llm_rl.policy.model import Policy
+from llm_rl.ranks import Ranks
+
+WAY_OUT = "sampling.backend=embedded runs without vLLM."
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
+_CPU_BLOCK_TOKENS = 128
+
+
+def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks) -> str | None:
+    """Why vLLM cannot sample for this run, where that is known before it starts."""
+    if importlib.util.find_spec("vllm") is None:
+        return "vLLM is not installed (it is llm-rl's vllm extra)"
+    _prepare_environment()
+    try:
+        from vllm.platforms import current_platform
+    except (ImportError, RuntimeError) as error:
+        return f"vLLM cannot be imported ({briefly(error)})"
+    device = ranks.device.type
+    if current_platform.device_type != device:
+        return f"This build of vLLM does not run on the device '{device}'"
+    if model.config.get_text_config() is not model.config:
+        return "vLLM would load a multimodal model's weights under other names than the trainer's"
+    if device == "cpu" and model.has_experts:
+        # It repacks expert weights only at the first load, so a reload garbles them; and its expert LoRA needs Triton.
+        return "On a CPU, vLLM cannot take new weights for a mixture-of-experts model"
+    if device == "cuda" and config.lora and compute_dtype(config, ranks.device) == torch.float32:
+        return "On a GPU, vLLM cannot run LoRA in float32"
+    return None
+
+
+@contextmanager
+def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> Iterator[Any]:
+    _prepare_environment()
+    import vllm.distributed
+
+    with _shielded(type(policy.model.base_model)):
+        try:
+            try:
+                llm = vllm.LLM(**_arguments(vllm, policy, recipe, ranks, longest_rollout))
+            except (ValueError, AssertionError, NotImplementedError) as error:  # how vLLM refuses a model or a setting
+                raise InputError(
+                    f"vLLM could not start: {briefly(error)}\n"
+                    f"If it lacks memory, change sampling.memory_share. {WAY_OUT}"
+                ) from error
+            # Left in place, this would run vLLM's full clean-up whenever the engine happens to be collected.
+            llm.llm_engine.engine_core._finalizer.detach()
+            try:
+                yield llm
+            finally:
+                llm.collective_rpc("shutdown")
+        finally:
+            # vLLM's full clean-up would also destroy the launcher's process group, which the caller may still need.
+            if ranks.launched:
+                vllm.distributed.destroy_model_parallel()
+            else:
+                vllm.distributed.cleanup_dist_env_and_memory()
+
+
+def _prepare_environment() -> None:
+    """Must run before vLLM is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+@contextmanager
+def _shielded(trunk_class: Any) -> Iterator[None]:
+    """vLLM runs some models through transformers, and then rewrites the class that the trainer's model has too."""
+    bases, attributes = trunk_class.__bases__, dict(vars(trunk_class))
+    trunk_class.do_not_compile = True  # what the rewritten __call__ asks; vLLM's own instance overrides it
+    try:
+        yield
+    finally:
+        for name in vars(trunk_class).keys() - attributes.keys():
+            delattr(trunk_class, name)
+        if trunk_class.__bases__ != bases:
+            trunk_class.__bases__, trunk_class.__init__ = bases, attributes["__init__"]
+
+
+def _arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> dict[str, Any]:
+    sampling, model = recipe.sampling, policy.model
+    per_step = math.ceil(sampling.prompts_per_step / ranks.size) * sampling.group_size
+    sequences = min(max(per_step, 64), _MAX_SEQUENCES[ranks.device.type])
+    arguments: dict[str, Any] = {
+        "model": policy.description.base,
+        "dtype": model.dtype,
+        "max_model_len": longest_rollout,
+        "max_num_seqs": sequences,
+        "gpu_memory_utilization": sampling.memory_share,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+    }
+    if policy.adapter:
+        rank = next(rank for rank in _LORA_RANKS if rank >= policy.adapter.settings.r)
+        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+    else:
+        # Starting from noise saves a load, and makes a weight that the sync never reaches show in the first gap.
+        arguments["load_format"] = "dummy"
+    if ranks.launched:
+        arguments["distributed_executor_backend"] = "external_launcher"
+        if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
+            arguments["enable_extensible_kv_cache"] = False
+    if ranks.device.type == "cuda":
+        return arguments | {"enable_sleep_mode": True}
+    wanted = sequences * (longest_rollout + _CPU_BLOCK_TOKENS) * cache_bytes_per_token(model.config, model.dtype)
+    cache_bytes = min(wanted, int(sampling.memory_share * ranks.memory_bytes))
+    return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
