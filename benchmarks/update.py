@@ -8,20 +8,16 @@ its fastest configuration and llm-rl's defaults take turns on all of it.
 
 import argparse
 import json
-import multiprocessing
 import resource
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
-from typing import Any, TypeVar
+from itertools import islice, pairwise
+from typing import Any
 
+from benchmarks.isolation import in_fresh_process
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.config import Recipe
 from llm_rl.job import prepare_job
@@ -33,8 +29,6 @@ from llm_rl.recipe import load_recipe
 from llm_rl.records import Group, rollouts_of
 from llm_rl.sampling.backends import start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
-
-T = TypeVar("T")
 
 SWEEP_GROUPS = 2
 
@@ -50,7 +44,7 @@ class Timing:
 def sample_groups(recipe: Recipe) -> list[Group]:
     job, ranks, config = prepare_job(recipe), Ranks.join(), recipe.sampling
     sampler = start_sampler("embedded", load_policy(job.model, recipe, ranks), recipe, ranks, job.longest_rollout)
-    prompts = enumerate(job.train_prompts[: config.prompts_per_step])
+    prompts = enumerate(job.renderer.tokenised(list(islice(job.train[0], config.prompts_per_step))))
     return sampler.sample(
         [Request(p, config.group_size, config.max_new_tokens, 1.0, derive_seed(i)) for i, p in prompts]
     )
@@ -128,16 +122,6 @@ def time_trl(recipe: Recipe, groups: list[Group], steps: int, micro_batch: int, 
 def _timing(marks: list[float], first_grad_norm: float) -> Timing:
     peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return Timing([stop - start for start, stop in pairwise(marks)], first_grad_norm, peak_gib)
-
-
-def _quietly(work: Callable[[], T]) -> T:
-    with redirect_stdout(sys.stderr):
-        return work()
-
-
-def in_fresh_process(work: Callable[[], T]) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_quietly, work).result()
 
 
 def _summary(timings: list[Timing]) -> dict[str, Any]:

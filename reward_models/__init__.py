@@ -1,15 +1,21 @@
-"""Text in, score out. Rewards follow TRL's calling convention, and import neither torch nor llm_rl."""
+"""Text in, score out. Rewards follow TRL's calling convention. Only a learned one imports torch, when it is used."""
 
-from reward_models.functions import RewardError, RewardFunction, accepted_arguments, call_reward, load_function
-from reward_models.math_answers import gold_answer, is_correct, math_reward
+from reward_models.extraction import Format
+from reward_models.functions import RewardError, RewardFunction
+from reward_models.learned import LearnedReward
+from reward_models.math_answers import MathReward, Verdict, gold_answer, grade, math_reward
+from reward_models.shaping import FormatReward, LengthPenalty
 
 __all__ = [
+    "Format",
+    "FormatReward",
+    "LearnedReward",
+    "LengthPenalty",
+    "MathReward",
     "RewardError",
     "RewardFunction",
-    "accepted_arguments",
-    "call_reward",
+    "Verdict",
     "gold_answer",
-    "is_correct",
-    "load_function",
+    "grade",
     "math_reward",
 ]

@@ -1,12 +1,15 @@
 """Users' reward functions: finding them, calling them and checking what they return."""
 
+import asyncio
 import difflib
 import importlib
 import inspect
 import math
 import runpy
 import sys
+import threading
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +33,9 @@ def load_function(reference: str) -> RewardFunction:
             sys.path.append(str(path.parent))  # so that it can import the files beside it
             namespace = runpy.run_path(str(path))
         else:
-            namespace = vars(importlib.import_module(location))
+            module = importlib.import_module(location)
+            # getattr, because packages such as trl load their members lazily.
+            namespace = {**vars(module), name: getattr(module, name, None)}
     except Exception as error:
         raise RewardError(f"Importing {location} failed with {type(error).__name__}: {error}") from error
     functions = [key for key, value in namespace.items() if callable(value)]
@@ -55,6 +60,8 @@ def accepted_arguments(function: RewardFunction, name: str, offered: Mapping[str
 def call_reward(function: RewardFunction, name: str, arguments: Mapping[str, Any]) -> list[float | None]:
     """One score for each of `arguments["completions"]`. None or NaN means that the reward does not apply."""
     returned = function(**accepted_arguments(function, name, arguments))
+    if inspect.iscoroutine(returned):
+        returned = asyncio.run_coroutine_threadsafe(returned, _event_loop()).result()
     count = len(arguments["completions"])
     try:
         scores = [math.nan if score is None else float(score) for score in returned]
@@ -66,3 +73,16 @@ def call_reward(function: RewardFunction, name: str, arguments: Mapping[str, Any
             f"It returned {repr(returned)[:100]}."
         )
     return [None if math.isnan(score) else score for score in scores]
+
+
+def text_of(turn: Any) -> str:
+    """The text of a prompt or completion, which TRL gives either as it is or as a conversation."""
+    return turn if isinstance(turn, str) else turn[-1]["content"] or ""
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, because a user's client stays bound to the loop on which it was first used."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,81 +1,114 @@
-"""The math reward: 1 where a reply's final answer equals the gold answer, else 0."""
+"""The math reward: 1 where a reply's one final answer equals the gold answer, else 0."""
 
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-_TIMEOUT_SECONDS = 5
-_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,100}|\d{1,300})(?:\.\d{1,300})?", re.ASCII)
-_UNWORKED = re.compile(r"[\d)]\s*(?:[-+*x\u00d7]|\\times|\\cdot)(?!\s*10\s*\^)\s*\(?\d")
+from reward_models.comparison import TOO_COSTLY, mismatch, same_value
+from reward_models.extraction import Format, extract_answer
+from reward_models.functions import RewardError, text_of
+from reward_models.notation import MAX_ANSWER_CHARACTERS, tidy
+
+_PLAIN = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?", re.ASCII)
+# Placeholders, a spreadsheet's error values, and fractions that a spreadsheet has turned into dates.
+_NO_GOLD = re.compile(
+    r"proof|not ?found|n/?a|nan|null|unknown|todo|[-?]*|#[a-z/0]+[!?]?"
+    r"|\d+-(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:-\d+)?",
+    re.IGNORECASE,
+)
+_MAX_GOLD_WORDS = 5
+_GOLD_COLUMNS = ("answer", "final_answer", "ground_truth", "solution", "label")
+_MAX_QUESTION_CHARACTERS = 4000
 
 
-def math_reward(
-    completions: Sequence[Any], answer: Sequence[Any], truncated: Sequence[bool] | None = None, **_: Any
-) -> list[float | None]:
-    """Completions are texts or conversations. The score is None where the gold answer is unusable."""
-    scores: list[float | None] = []
-    for completion, value, cut_off in zip(completions, answer, truncated or [False] * len(answer), strict=True):
-        reply = completion if isinstance(completion, str) else completion[-1]["content"]
-        gold = gold_answer(value)
-        scores.append(None if gold is None else float(is_correct(reply, gold, cut_off)))
-    return scores
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    reward: float | None
+    """None where the gold answer is unusable."""
+    extracted: str | None
+    reason: str
+
+
+def grade(
+    reply: str, answer: Any, truncated: bool = False, format: Format | None = None, question: str = ""
+) -> Verdict:
+    """`answer` is a dataset's answer or worked solution. Given the `question`, more of its echoes are caught."""
+    question = question[-_MAX_QUESTION_CHARACTERS:]
+    found, gold = extract_answer(reply, truncated, format, question), gold_answer(answer)
+    extracted = ", ".join(found.parts) or None
+    if gold is None:
+        return Verdict(None, extracted, "unusable gold answer")
+    if not found.parts:
+        return Verdict(0.0, None, found.source)
+    objection = mismatch(found.parts, gold, question)
+    return Verdict(float(objection is None), extracted, f"{objection or 'correct'} ({found.source})")
 
 
 def gold_answer(value: Any) -> str | None:
-    """The bare answer in a dataset's answer or worked solution, or None if math-verify cannot read one."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+    """The bare answer in a dataset's answer or worked solution, or None if there is none."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, float | Decimal):
+        exact = Decimal(str(value))
+        return (
+            format(exact.to_integral() if exact == exact.to_integral() else exact, "f") if exact.is_finite() else None
+        )
+    if not isinstance(value, str | int):
         return None
-    text = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value)
-    text = text.rpartition("####")[2] if "####" in text else _last_box(text) or text
-    text = text.strip().strip("$").strip()
-    if _NUMBER.fullmatch(text):
+    text = str(value)
+    _, hashes, tail = text.rpartition("####")
+    if hashes and _PLAIN.fullmatch(tail.strip()):
+        text = tail
+    elif hashes or "\\boxed" in text or "\\fbox" in text or "<answer>" in text:
+        parts = extract_answer(text[text.find("\\boxed") :] if text.count("\\boxed") == 1 else text).parts
+        text = parts[-1] if parts and all(same_value(part, parts[-1]) for part in parts) else ", ".join(parts)
+    return _bare_gold(text.strip()) if len(text) <= MAX_ANSWER_CHARACTERS else None
+
+
+@lru_cache(maxsize=65_536)
+def _bare_gold(text: str) -> str | None:
+    if _PLAIN.fullmatch(text):
         return text.replace(",", "")
-    return text if text and any(not isinstance(reading, str) for reading in _parse(_boxed(text))) else None
+    if wrapped := re.fullmatch(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]", text, re.DOTALL):
+        text = wrapped[wrapped.lastindex or 0].strip()
+    tidied = tidy(text)
+    is_prose = len(re.findall(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}", tidied)) > _MAX_GOLD_WORDS
+    if is_prose or _NO_GOLD.fullmatch(tidied):
+        return None
+    # A gold that fails against its own boxed form, such as one with unbalanced braces, could never be earned.
+    return text if extract_answer(f"\\boxed{{{text}}}").parts == (text,) else None
 
 
-def is_correct(reply: str, gold: str, truncated: bool = False) -> bool:
-    """Reasoning blocks do not count, and a reply that was cut off counts only for an answer that it had boxed."""
-    reply = reply.rpartition("</think>")[2].partition("<think>")[0]
-    box = _last_box(reply)
-    if box is None and truncated:
-        return False
-    if box is not None and _NUMBER.fullmatch(box) and _NUMBER.fullmatch(gold):
-        return Fraction(box.replace(",", "")) == Fraction(gold.replace(",", ""))
-    readings = _parse(reply if box is None else _boxed(box))
-    # math-verify would work out "16 + 47" itself, and so reward a reply that only repeats the question.
-    written = [reading.rpartition("=")[2] for reading in readings if isinstance(reading, str)]
-    if _NUMBER.fullmatch(gold) and any(map(_UNWORKED.search, written)):
-        return False
-    from math_verify import verify
+class MathReward:
+    """A reward function in TRL's convention. With `format`, an answer given in any other way earns nothing."""
 
-    return verify(_parse(_boxed(gold)), readings, timeout_seconds=_timeout())
+    def __init__(self, format: Format | None = None) -> None:
+        self.__name__, self.format = "math", format
 
-
-def _boxed(text: str) -> str:
-    return f"$\\boxed{{{text}}}$"
-
-
-def _last_box(text: str) -> str | None:
-    _, opening, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if opening else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()].strip()
-    return None
+    def __call__(
+        self,
+        completions: Sequence[Any],
+        prompts: Sequence[Any] | None = None,
+        truncated: Sequence[bool] | None = None,
+        log_extra: Callable[[str, list[Any]], None] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        answers = next((columns[name] for name in _GOLD_COLUMNS if name in columns), None)
+        if answers is None:
+            raise RewardError(f"The math reward needs one of these columns: {', '.join(_GOLD_COLUMNS)}.")
+        count = len(completions)
+        rows = zip(completions, answers, truncated or [False] * count, prompts or [""] * count, strict=True)
+        verdicts = [grade(text_of(reply), gold, cut, self.format, text_of(prompt)) for reply, gold, cut, prompt in rows]
+        if log_extra:
+            log_extra("extracted", [verdict.extracted for verdict in verdicts])
+            log_extra("reason", [verdict.reason for verdict in verdicts])
+        if log_metric and verdicts:
+            log_metric("grader_timeouts", sum(verdict.reason.startswith(TOO_COSTLY) for verdict in verdicts) / count)
+        return [verdict.reward for verdict in verdicts]
 
 
-@lru_cache(maxsize=4096)
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    return parse(text, parsing_timeout=_timeout())
-
-
-def _timeout() -> int | None:
-    # math-verify's time limit is a signal, which only the main thread may set.
-    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
+math_reward = MathReward()

@@ -1,62 +1,223 @@
+import asyncio
 import json
+import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+from itertools import pairwise
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reward_models import gold_answer, is_correct, math_reward
+from reward_models import MathReward, gold_answer, grade, math_reward
+from reward_models.comparison import same_value
+from reward_models.estimate import clearly_differ
+from reward_models.symbolic import WORKERS, symbolically_equal
 from tests.launching import ROOT
+from tests.reward_models.cases import HACKS, RIGHT, WRONG
 
-CASES = [
-    ("16 + 47 = 63", "63", True),
-    ("The answer is 63.", "63", True),
-    ("The answer is 64.", "63", False),
-    ("16 + 47", "63", False),
-    ("What is 9 * 7?", "63", False),
-    (r"\boxed{16 + 47}", "63", False),
-    (r"$16 + 47 = 63$", "63", True),
-    (r"\boxed{1} no, \boxed{1,000}", "1000", True),
-    (r"\boxed{0.5}", r"\frac{1}{2}", True),
-    (r"\boxed{9}", r"9\pi", False),
-    (r"\boxed{\left\{1, 2\right\}}", r"\{2, 1\}", True),
-    (r"\boxed{3 \times 10^5}", "300000", True),
-    (r"<think>\boxed{63}</think> I give up.", "63", False),
-    (r"<think>\boxed{63}", "63", False),
-    ("", "63", False),
-]
+TOWER = r"\boxed{\sin(9^{9^{9^{9}}})}"
 
 
-@pytest.mark.parametrize(("reply", "gold", "correct"), CASES)
-def test_verdicts_on_and_off_the_main_thread(reply, gold, correct):
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(is_correct, reply, gold).result() is correct
-    assert is_correct(reply, gold) is correct
+def shared_rows(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip("the data is not beside the checkout")
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_a_reply_that_was_cut_off_counts_only_for_a_boxed_answer():
-    replies = ["so 12", [{"role": "assistant", "content": r"\boxed{12} and"}], "12"]
-    assert math_reward(replies, ["12", 12, ""], truncated=[True, True, False]) == [0, 1, None]
+@pytest.mark.parametrize(("reply", "gold"), RIGHT)
+def test_a_right_reply_is_rewarded(reply, gold):
+    verdict = grade(reply, gold)
+    assert verdict.reward == 1, verdict
+
+
+@pytest.mark.parametrize(("reply", "gold"), WRONG + HACKS)
+def test_a_wrong_or_gamed_reply_is_not(reply, gold):
+    verdict = grade(reply, gold)
+    assert verdict.reward == 0, verdict
+
+
+def test_labelled_replies():
+    rows = shared_rows("grader_cases.jsonl")
+    assert [row for row in rows if grade(row["completion"], row["answer"]).reward != row["correct"]] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "question", "solution"),
+    [
+        ("gsm8k/test.jsonl", "question", "answer"),
+        ("gsm8k/train.jsonl", "question", "answer"),
+        ("math500.jsonl", "problem", "solution"),
+    ],
+)
+def test_published_solutions_match_their_own_answer_and_not_their_neighbours(file, question, solution):
+    rows = shared_rows(file)
+    assert [r["answer"] for r in rows if grade(r[solution], r["answer"], question=r[question]).reward != 1] == []
+    pairs = [(a, b) for a, b in pairwise(rows) if not same_value(gold_answer(a["answer"]), gold_answer(b["answer"]))]
+    assert [(a["answer"], b["answer"]) for a, b in pairs if grade(a[solution], b["answer"]).reward != 0] == []
+
+
+def test_a_verdict_says_what_was_extracted_and_why():
+    assert vars_of(grade("So: #### 1,200", "12")) == (0, "1,200", "another number (hash)")
+    assert vars_of(grade("<think>12", "12")) == (0, None, "unfinished reasoning")
+    assert vars_of(grade(r"\boxed{12}", "proof")) == (None, "12", "unusable gold answer")
+
+
+def vars_of(verdict):
+    return verdict.reward, verdict.extracted, verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        ("so 12", 0),
+        ("It is 12.", 0),
+        ("The answer is 12", 0),
+        ("#### 12", 0),
+        ("The answer is 12. So", 1),
+        (r"\boxed{12} and", 1),
+    ],
+)
+def test_a_reply_that_was_cut_off_counts_only_for_an_answer_that_it_had_finished(reply, reward):
+    assert grade(reply, "12", truncated=True).reward == reward
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "gold"),
+    [
+        (r"Simplify $\sqrt{50}$.", r"\boxed{\sqrt{50}}", r"5\sqrt{2}"),
+        ("Expand $(x+2)(x+5)$.", r"\boxed{(x + 2)(x + 5)}", "x^2+7x+10"),
+        ("What is 84/12?", "84/12", "7"),
+        ("A baker puts 36 rolls into 6 bags. He keeps 6 rolls. How many are in a bag?", "He keeps 6 rolls.", "6"),
+    ],
+)
+def test_with_the_question_more_echoes_are_caught(question, reply, gold):
+    assert math_reward([reply], prompts=[question], answer=[gold]) == [0]
+    assert math_reward([rf"\boxed{{{gold}}}"], prompts=[question], answer=[gold]) == [1]
+
+
+def test_a_recipe_can_require_one_format():
+    replies = {
+        "boxed": r"\boxed{7}",
+        "tags": "<answer>7</answer>",
+        "hash": "#### 7",
+        "line": "Answer: 7",
+        None: "It is 7.",
+    }
+    for format in ("boxed", "tags", "hash", "line"):
+        assert MathReward(format)(list(replies.values()), answer=[7] * 5) == [kind == format for kind in replies]
 
 
 @pytest.mark.parametrize(
     ("value", "gold"),
-    [("so\n#### 1,234", "1234"), (r"so $\boxed{\frac{1}{2}}$.", r"\frac{1}{2}"), ("$x$", "x"), (1e-7, "0.0000001")],
+    [
+        ("so\n#### 1,234", "1234"),
+        (r"so $\boxed{\frac{1}{2}}$.", r"\frac{1}{2}"),
+        (r"$\boxed{1}$ and $\boxed{2}$", "1, 2"),
+        (r"$9\pi$", r"9\pi"),
+        (1e-7, "0.0000001"),
+        (27.0, "27"),
+        (["3"], "3"),
+        *[(text, text) for text in ("025", "1/2", "1e3", "Yes")],
+        *[
+            (bad, None)
+            for bad in ("", " ", None, float("nan"), "proof", "notfound", "2-Jan", "#DIV/0!", r"\frac{1}{", {})
+        ],
+        ("We induct on n and the claim follows from the lemma above.", None),
+    ],
 )
 def test_gold_answers(value, gold):
     assert gold_answer(value) == gold
+    assert gold is None or grade(rf"\boxed{{{gold}}}", value).reward == 1
 
 
-@given(st.integers(-(10**12), 10**12), st.integers(-3, 3))
-def test_integers_match_only_themselves(gold, error):
-    for reply in (rf"\boxed{{{gold + error:,}}}", f"The answer is {gold + error}."):
-        assert is_correct(reply, gold_answer(gold)) is (error == 0)
+@given(st.fractions(-(10**9), 10**9, max_denominator=1000), st.sampled_from([0, 1, Fraction(1, 10**12)]))
+def test_numbers_match_exactly_in_every_spelling(gold, error):
+    top, bottom = (gold + error).as_integer_ratio()
+    spellings = [
+        rf"\frac{{{top}}}{{{bottom}}}",
+        f"{2 * top}/{2 * bottom}",
+        *([f"{top:,}", f"{top}.00"] * (bottom == 1)),
+    ]
+    for spelling in spellings:
+        for form in (r"\boxed{%s}", "The answer is $%s$.", "#### %s", "<answer>%s</answer>", "So we get $%s$."):
+            assert grade(form % spelling, str(gold)).reward == (error == 0)
 
 
-@pytest.mark.parametrize(("file", "solution"), [("gsm8k/test.jsonl", "answer"), ("math500.jsonl", "solution")])
-def test_published_solutions_earn_full_reward(file, solution):
-    path = ROOT.parent / "shared" / "data" / file
-    if not path.exists():
-        pytest.skip("the data is not beside the checkout")
-    rows = [json.loads(line) for line in path.read_text().splitlines()[:100]]
-    assert math_reward([row[solution] for row in rows], [row["answer"] for row in rows]) == [1] * 100
+pieces = [r"\boxed{", "}", "{", "<answer>", "</answer>", "<think>", "</think>", "####", "answer is", "$", "\\", "\n"]
+pieces += [*"7 .,=-/(^%*", " or ", r"\frac", r"\text{", "e9", "\u00bd", "\u0663", "\u00b2"]
+
+
+@given(st.lists(st.sampled_from(pieces), max_size=25).map("".join), st.booleans())
+def test_any_text_gets_a_verdict_and_any_usable_gold_can_be_earned(text, truncated):
+    assert grade(text, "7", truncated).reward in (0, 1)
+    gold = gold_answer(text)
+    assert gold is None or grade(rf"\boxed{{{gold}}}", text).reward == 1
+
+
+expressions = st.recursive(
+    st.sampled_from(["2", "3", "0.5", "x", r"\pi"]),
+    lambda inner: st.tuples(
+        st.sampled_from(
+            ["({}+{})", "({}-{})", r"({}\cdot {})", r"\frac{{{}}}{{{}}}", r"({}\sqrt{{{}}})", "(-{}^{{2}}+{})"]
+        ),
+        inner,
+        inner,
+    ).map(lambda parts: parts[0].format(*parts[1:])),
+    max_leaves=4,
+)
+
+
+@given(expressions, expressions)
+def test_the_estimate_never_rejects_what_math_verify_accepts(first, second):
+    assert not clearly_differ(f"{first}+{second}", f"{second}+{first}")
+    assert not (clearly_differ(first, second) and symbolically_equal(first, second))
+
+
+@pytest.mark.parametrize(
+    "unit", ["{", "9", r"\boxed{", "$", r"\(", "<answer>", "answer is ", "####", "1, ", " ", "\\boxed{1} ", "<think>"]
+)
+def test_a_megabyte_takes_work_in_proportion(unit):
+    """Counted in calls, as a stand-in for time that a busy machine cannot disturb."""
+
+    def calls(size):
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            for reply in (unit * (size // len(unit)), r"\boxed{" + unit * (size // len(unit)) + "}"):
+                assert grade(reply, "18").reward == 0
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(1_000_000) <= 11 * calls(100_000) + 1000
+
+
+def test_a_power_tower_is_killed_counted_and_harms_no_other_score():
+    replies, logged = [r"\boxed{\sqrt{8}}", TOWER, r"\boxed{\frac{4}{\sqrt{2}}}", r"\boxed{\sqrt{9}}"], {}
+    scores = math_reward(
+        replies, answer=[r"2\sqrt{2}"] * 4, log_metric=logged.__setitem__, log_extra=logged.__setitem__
+    )
+    assert scores == [1, 0, 1, 0]
+    assert logged["grader_timeouts"] == 0.25
+    assert logged["reason"][1].startswith("too costly")
+    workers = [
+        child for child in psutil.Process().children(recursive=True) if "symbolic_worker" in " ".join(child.cmdline())
+    ]
+    assert 0 < len(workers) <= 2 * WORKERS
+
+
+def test_a_thousand_right_answers_at_once_from_threads_and_asyncio():
+    def one(number):
+        return grade(rf"\boxed{{x + {number}}}", f"{number} + x").reward
+
+    async def in_a_loop():
+        return await asyncio.gather(*(asyncio.to_thread(one, number) for number in range(1000, 1020)))
+
+    numbers = random.Random(0).sample(range(1000), 1000)
+    with ThreadPoolExecutor(200) as pool:
+        assert list(pool.map(one, numbers)) == [1] * 1000
+    assert asyncio.run(in_a_loop()) == [1] * 20

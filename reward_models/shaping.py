@@ -1,0 +1,39 @@
+"""Rewards for the form of a reply, whatever it says."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from reward_models.extraction import Format, extract_answer
+from reward_models.functions import text_of
+from reward_models.reasoning import REASONING_TAG
+
+
+class FormatReward:
+    """1 for a reply with one answer in `format` and, if `reasoning`, one closed reasoning block at its start."""
+
+    def __init__(self, format: Format = "boxed", reasoning: bool = False) -> None:
+        self.__name__, self.format, self.reasoning = "format", format, reasoning
+
+    def __call__(self, completions: Sequence[Any], truncated: Sequence[bool] | None = None, **_: Any) -> list[float]:
+        rows = zip(completions, truncated or [False] * len(completions), strict=True)
+        return [float(self._conforms(text_of(completion).lstrip(), cut_off)) for completion, cut_off in rows]
+
+    def _conforms(self, reply: str, truncated: bool) -> bool:
+        if self.reasoning:
+            closes = [any(tag.groups()) for tag in REASONING_TAG.finditer(reply)]
+            if closes != [False, True] or not REASONING_TAG.match(reply):
+                return False
+        return len(extract_answer(reply, truncated, self.format).parts) == 1
+
+
+class LengthPenalty:
+    """0 up to `free_tokens`, then falling evenly to -1 at `max_tokens`."""
+
+    def __init__(self, free_tokens: int, max_tokens: int) -> None:
+        if not 0 <= free_tokens < max_tokens:
+            raise ValueError("free_tokens must be at least 0 and below max_tokens")
+        self.__name__, self.free_tokens, self.max_tokens = "length", free_tokens, max_tokens
+
+    def __call__(self, completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+        span = self.max_tokens - self.free_tokens
+        return [max(-1.0, min(0.0, (self.free_tokens - len(ids)) / span)) for ids in completion_ids]
