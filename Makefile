@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --constraint requirements/tested.txt
-NEEDS_EXTRAS = vllm or deepspeed or trl
+NEEDS_EXTRAS = vllm or deepspeed or trl or hub
 
 .PHONY: quickstart test lint install test-vllm install-vllm
 

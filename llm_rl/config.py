@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapSerializer, model_serializer, model_validator
 
 Location = Annotated[
     str,
@@ -33,12 +33,21 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
 
 
-class Source(Section):
+class Layout(Section):
+    """How a row becomes a prompt. A source's own settings take precedence over those of `data`."""
+
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    template: str | None = None
+
+
+class Source(Layout):
     """A file, a hub dataset or `arithmetic`. A bare string stands for `{name: ...}`."""
 
     name: Location
     config: str | None = None
     split: str | None = None
+    weight: Positive | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -46,18 +55,23 @@ class Source(Section):
         return {"name": value} if isinstance(value, str | os.PathLike) else value
 
     @model_serializer
-    def _shortest_form(self) -> str | dict[str, str]:
-        given = {key: value for key, value in self if value is not None}
+    def _shortest_form(self) -> str | dict[str, Any]:
+        given = {"name": self.name} | {key: value for key, value in self if value is not None}
         return given if len(given) > 1 else self.name
 
 
-class DataConfig(Section):
-    train: Source | None = None
-    eval: Source | None = None
+Sources = Annotated[
+    list[Source],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value]),
+    WrapSerializer(lambda sources, dump: dump(sources)[0] if len(sources) == 1 else dump(sources) or None),
+]
+
+
+class DataConfig(Layout):
+    train: Sources = []
+    eval: Sources = []
     holdout: Share | None = None
     passes: Count | None = None
-    prompt_column: str | None = None
-    answer_column: str | None = None
     system_prompt: str | None = None
     chat_template: bool = True
     chat_template_args: dict[str, Any] = {}
@@ -70,18 +84,44 @@ class DataConfig(Section):
         return self
 
 
-class MathRewardConfig(Section):
-    type: Literal["math"] = "math"
+AnswerFormat = Literal["boxed", "tags", "hash", "line"]
+
+
+class Weighted(Section):
     weight: float = 1.0
 
 
-class PythonRewardConfig(Section):
+class MathRewardConfig(Weighted):
+    type: Literal["math"] = "math"
+    format: AnswerFormat | None = None
+
+
+class FormatRewardConfig(Weighted):
+    type: Literal["format"] = "format"
+    format: AnswerFormat = "boxed"
+    reasoning: bool = False
+
+
+class LengthRewardConfig(Weighted):
+    type: Literal["length"] = "length"
+    free_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
+class ModelRewardConfig(Weighted):
+    type: Literal["model"] = "model"
+    name: Location
+    label: str | None = None
+
+
+class PythonRewardConfig(Weighted):
     type: Literal["python"] = "python"
     function: str
-    weight: float = 1.0
 
 
-RewardConfig = Annotated[MathRewardConfig | PythonRewardConfig, Field(discriminator="type")]
+RewardConfig = Annotated[
+    MathRewardConfig | FormatRewardConfig | LengthRewardConfig | ModelRewardConfig | PythonRewardConfig,
+    Field(discriminator="type"),
+]
 
 
 class SamplingConfig(Section):

@@ -7,7 +7,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from llm_rl.runs.folder import Row, RunFolder
+from llm_rl.records import Row
+from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult
 
 _SAMPLE_REPLIES = 3

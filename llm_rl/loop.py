@@ -7,11 +7,13 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 
+from transformers import TrainerState
+
 from llm_rl.algorithms.advantages import group_advantages
-from llm_rl.data.order import PromptOrder
 from llm_rl.display import ProgressDisplay
 from llm_rl.errors import TrainingError
 from llm_rl.evaluation.held_out import evaluation_requests, evaluation_summary
+from llm_rl.health import Health
 from llm_rl.job import Job
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.memory import should_recompute
@@ -20,9 +22,9 @@ from llm_rl.learner.update import Learner
 from llm_rl.learner.zero import wants_deepspeed
 from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
-from llm_rl.records import ScoredGroup, rollouts_of
+from llm_rl.records import Row, ScoredGroup, rollouts_of
 from llm_rl.runs.checkpoints import Progress, read_progress, read_state, write_checkpoint
-from llm_rl.runs.folder import Row, RunFolder
+from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult, read_result
 from llm_rl.runs.rows import rollout_rows, training_summary
 from llm_rl.sampling.backends import choose_backend, start_sampler
@@ -30,8 +32,6 @@ from llm_rl.sampling.gap import check_sampler_gap
 from llm_rl.sampling.protocol import Request, Sampler, derive_seed
 
 log = logging.getLogger(__name__)
-
-_MAX_STEPS_WITHOUT_FINITE_GRADIENT = 5
 
 
 def run_job(job: Job) -> TrainingResult:
@@ -59,7 +59,7 @@ def run_job(job: Job) -> TrainingResult:
         ranks.on_main(lambda: folder.begin(recipe, identity, progress.step))
         log.info(
             "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
-            "Resuming with" if saved else "Training", progress.step + 1, last_step, len(job.train_prompts),
+            "Resuming with" if saved else "Training", progress.step + 1, last_step, job.train_size,
             ranks.device.type, str(policy.model.dtype).removeprefix("torch."), backend,
             f", ZeRO-2 on {ranks.size} ranks" if sharded else "",
         )  # fmt: skip
@@ -74,32 +74,37 @@ class Loop:
     ) -> None:
         self.job, self.recipe, self.ranks, self.folder = job, job.recipe, ranks, folder
         self.learner, self.sampler, self.display = learner, sampler, display
-        self.order = PromptOrder(job.train_prompts, job.recipe.run.seed)
+        self.health = Health()
+        self.state = TrainerState()  # what reward functions written for TRL are shown
 
     def run(self, progress: Progress, last_step: int) -> None:
-        config, failures = self.recipe.run, 0
+        config = self.recipe.run
         evaluates = bool(config.eval_every and self.job.eval_prompts)
+        self.state.max_steps = last_step
+        self.advance_to(progress)
         self.sync(progress.step)
         if evaluates and progress.step == 0:
             self.evaluate(0)
         for step in range(progress.step + 1, last_step + 1):
             row = self.step(step, progress.prompts_seen, learning_rate(self.recipe, step, last_step))
-            progress = Progress(
-                step, progress.prompts_seen + self.recipe.sampling.prompts_per_step, self.learner.optimizer_steps
-            )
-            failures = failures + 1 if row["skipped_steps"] and not row["optimizer_steps"] else 0
-            if failures == _MAX_STEPS_WITHOUT_FINITE_GRADIENT:
-                raise TrainingError(f"No gradient was finite for {failures} steps. Lower optimizer.lr and run again.")
+            prompts_seen = progress.prompts_seen + self.recipe.sampling.prompts_per_step
+            self.advance_to(progress := Progress(step, prompts_seen, self.learner.optimizer_steps))
+            if reason := self.health.reason_to_stop(row, is_last=step == last_step):
+                self.save(progress)
+                raise TrainingError(f"{reason}\nStep {step} is saved, and the same command goes on from there.")
             if evaluates and (step % config.eval_every == 0 or step == last_step):
                 self.evaluate(step)
             if (config.save_every and step % config.save_every == 0) or step == last_step:
                 self.save(progress)
 
+    def advance_to(self, progress: Progress) -> None:
+        self.state.global_step, self.state.epoch = progress.step, progress.prompts_seen / self.job.train_size
+
     def step(self, step: int, prompts_seen: int, lr: float) -> Row:
         config, started = self.recipe.sampling, time.perf_counter()
         requests = [
             Request(prompt, config.group_size, config.max_new_tokens, config.temperature, seed)
-            for slot, prompt in enumerate(self.order.take(prompts_seen, config.prompts_per_step))
+            for slot, prompt in enumerate(self.job.train_prompts(prompts_seen, config.prompts_per_step))
             for seed in [derive_seed(self.recipe.run.seed, step, slot)]
         ]
         groups = self.sample_and_score(requests)
@@ -124,7 +129,10 @@ class Loop:
 
     def sample_and_score(self, requests: list[Request]) -> list[ScoredGroup]:
         """Each rank does a share, and all end with every group."""
-        return self.ranks.rejoin(self.job.grader.score(self.sampler.sample(self.ranks.share_of(requests))))
+        sampled = self.sampler.sample(self.ranks.share_of(requests))
+        groups = self.ranks.rejoin(self.job.grader.score(sampled, self.state))
+        self.health.report_reward_errors(groups)
+        return groups
 
     def sync(self, version: int) -> None:
         self.sampler.load_weights(self.learner.policy.weights(), version)

@@ -62,13 +62,13 @@ def _find(name: str) -> Path:
 def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a recipe. A data file goes under data.train.")
-    tree = _parse(path.read_bytes(), str(path))
+    tree = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
     return tree
 
 
-def _parse(text: bytes | str, origin: str) -> Any:
+def parse_yaml(text: bytes | str, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, RecursionError, ValueError, TypeError) as error:
@@ -88,7 +88,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
         node = node[slot]
-    node[_slot(node, last, key)] = _parse(text, f"The value of {key}")
+    # As YAML, "Solve: {prompt}" would be a mapping and "Answer after ####" would lose its end.
+    is_free_text = last in ("template", "system_prompt") and text != "null" and not text.startswith(("'", '"'))
+    node[_slot(node, last, key)] = text if is_free_text else parse_yaml(text, f"The value of {key}")
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:
@@ -115,11 +117,10 @@ def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    # pydantic puts a union's tag in the path: algorithm.loss.spo.cap.
-    tags = {section.model_fields["type"].default for key, section in known_keys() if key.endswith(".type")}
-    path = [str(part) for part in problem["loc"][:-1] if part not in tags] + [str(problem["loc"][-1])]
-    if problem["type"] != "extra_forbidden" and path[-1] in tags:
-        path.pop()
+    path = [str(part) for part in problem["loc"]]
+    # pydantic puts a union's tag in the path, as in algorithm.loss.spo.cap and rewards.0.math.weight.
+    if path[:2] == ["algorithm", "loss"] or path[0] == "rewards":
+        del path[2:3]
     key = ".".join(path)
     match problem["type"]:
         case "extra_forbidden":
@@ -134,7 +135,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
             return f"{key}: {problem['ctx']['error']}."
         case "model_type" | "model_attributes_type":
             inner = [known.rpartition(".") for known, _ in known_keys()]
-            names = dict.fromkeys(name for parent, _, name in inner if parent == key.rstrip(".0123456789"))
+            own = {name for parent, _, name in inner if parent == key.rstrip(".0123456789")}
+            names = sorted(own, key=lambda name: (name != "type", name != "name", name))
             return f"{key} must be a mapping such as {{{next(iter(names))}: ...}}. Its keys are: {', '.join(names)}."
     shown = repr(problem["input"])[:80] if not isinstance(problem["input"], list | dict) else "a list or mapping"
     return f"{key}: {problem['msg'].replace('Input should', 'must')} (got {shown})."
@@ -142,7 +144,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
 
 def _unknown(shown: str, key: str) -> str:
     owners = dict(known_keys())
-    if key in owners:
+    if key in owners:  # it belongs to another member of a union
         return f"{shown} applies only with type: {owners[key].model_fields['type'].default}. Remove it."
 
     def likeness(known: str) -> float:

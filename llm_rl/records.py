@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+Row = dict[str, Any]
 Messages = list[dict[str, Any]]
 
 
@@ -13,7 +14,9 @@ class Prompt:
     """As the dataset gives it."""
     token_ids: list[int]
     answer: str | None = None
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: Row = field(default_factory=dict)
+    origin: str = ""
+    """The source and row, for messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +43,11 @@ class ScoredGroup:
     texts: list[str]
     scores: dict[str, list[float | None]]
     rewards: list[float | None]
-    """The weighted sum of `scores`."""
+    """The weighted sum of `scores`. None also where a reward failed."""
+    notes: list[Row]
+    """For the rollout log: what rewards said of a completion, and an `error` if one failed."""
+    metrics: list[dict[str, float]]
+    """Figures that rewards asked to have logged."""
 
     @property
     def flat(self) -> bool:

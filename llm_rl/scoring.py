@@ -1,48 +1,41 @@
-"""Scoring groups with a recipe's rewards."""
+"""Applying rewards to groups, in TRL's calling convention, and keeping their failures apart from their scores."""
 
 import copy
+import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import reward_models
-from llm_rl.config import RewardConfig
-from llm_rl.records import Completion, Group, Prompt, ScoredGroup
+from llm_rl.errors import briefly
+from llm_rl.records import Completion, Group, Prompt, Row, ScoredGroup
+from llm_rl.rewards import Reward
+from reward_models import RewardError
+from reward_models.functions import accepted_arguments, call_reward
+from reward_models.reasoning import REASONING_TAG, outside_reasoning
+
+_HOPELESS_AFTER_GROUPS = 4
+_PROMPT_TAIL_TOKENS = 8
+_INDEXED_A_STRING = ("string indices must be", "string index out of range")
 
 
-@dataclass(frozen=True)
-class Reward:
-    name: str
-    function: reward_models.RewardFunction
-    weight: float = 1.0
-
-    @property
-    def needs_gold(self) -> bool:
-        return self.function is reward_models.math_reward
-
-
-def build_rewards(sources: Sequence[RewardConfig | reward_models.RewardFunction]) -> list[Reward]:
-    rewards: list[Reward] = []
-    for source in sources:
-        if callable(source):
-            function, weight = source, 1.0
-        elif source.type == "math":
-            function, weight = reward_models.math_reward, source.weight
-        else:
-            function, weight = reward_models.load_function(source.function), source.weight
-        named = getattr(function, "func", function)
-        name = "math" if function is reward_models.math_reward else getattr(named, "__name__", type(named).__name__)
-        if any(reward.name == name for reward in rewards):
-            name = f"{name}_{len(rewards) + 1}"
-        rewards.append(Reward(name, function, weight))
-    return rewards
+@dataclass
+class _Reply:
+    prompt: Prompt
+    completion: Completion
+    text: str
+    starts_in_reasoning: bool = False
+    scores: dict[str, float | None] = field(default_factory=dict)
+    notes: Row = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grader:
     rewards: list[Reward]
     tokenizer: Any
+    column_names: list[str]
+    _wants_messages: set[str] = field(default_factory=set)
 
     @property
     def main_reward(self) -> str:
@@ -51,47 +44,119 @@ class Grader:
 
     def check_signatures(self, prompt: Prompt) -> None:
         for reward in self.rewards:
-            offered = _arguments([(prompt, Completion([], [], False), "")], reward)
-            reward_models.accepted_arguments(reward.function, reward.name, offered)
+            offered = self._arguments(reward, [_Reply(prompt, Completion([], [], False), "")], None)
+            accepted_arguments(reward.function, reward.name, offered)
 
-    def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        if not groups:
-            return []
-        replies = [(group.prompt, c, self._decode(c)) for group in groups for c in group.completions]
-        texts = iter(text for _, _, text in replies)
-        columns = {
-            reward.name: iter(reward_models.call_reward(reward.function, reward.name, _arguments(replies, reward)))
-            for reward in self.rewards
+    def score(self, groups: Sequence[Group], trainer_state: Any = None) -> list[ScoredGroup]:
+        batch = [self._replies(group) for group in groups]
+        for reward in self.rewards if batch else ():
+            self._apply(reward, batch, trainer_state)
+        return [
+            ScoredGroup(
+                group,
+                texts=[reply.text for reply in replies],
+                scores={reward.name: [reply.scores.get(reward.name) for reply in replies] for reward in self.rewards},
+                rewards=[self._total(reply) for reply in replies],
+                notes=[reply.notes for reply in replies],
+                metrics=[reply.metrics for reply in replies],
+            )
+            for group, replies in zip(groups, batch, strict=True)
+        ]
+
+    def _replies(self, group: Group) -> list[_Reply]:
+        _, opened = outside_reasoning(self._decode(group.prompt.token_ids[-_PROMPT_TAIL_TOKENS:], after_turn=True))
+        return [
+            _Reply(group.prompt, c, self._decode(c.token_ids if c.truncated else c.token_ids[:-1]), opened)
+            for c in group.completions
+        ]
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        """Special tokens, except reasoning tags: without those, reasoning would pass for the answer."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {index for index, token in added if token.special and not REASONING_TAG.fullmatch(token.content)}
+
+    def _decode(self, token_ids: list[int], after_turn: bool = False) -> str:
+        if after_turn:  # a tag in the user's own words opens nothing
+            boundaries = [place for place, token in enumerate(token_ids) if token in self._hidden_ids]
+            token_ids = token_ids[max(boundaries, default=0) :]
+        shown = [token for token in token_ids if token not in self._hidden_ids]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def _apply(self, reward: Reward, batch: list[list[_Reply]], state: Any) -> None:
+        """If the whole batch fails, tries each group and then each reply, to lose only those at fault."""
+        error = self._attempt(reward, [reply for replies in batch for reply in replies], state)
+        if error is None:
+            return
+        any_scored = False
+        for number, replies in enumerate(batch):
+            errors: list[Exception | None] = [error] * len(replies)
+            if not isinstance(error, RewardError) and (any_scored or number < _HOPELESS_AFTER_GROUPS):
+                failed = self._attempt(reward, replies, state)
+                errors = [failed and self._attempt(reward, [reply], state) for reply in replies]
+            any_scored = any_scored or not all(errors)
+            for reply, cause in zip(replies, errors, strict=True):
+                if cause:
+                    reply.notes["error"] = _describe(reward, cause)
+
+    def _attempt(self, reward: Reward, replies: list[_Reply], state: Any) -> Exception | None:
+        try:
+            scores = call_reward(reward.function, reward.name, self._arguments(reward, replies, state))
+        except Exception as error:
+            # A function written for TRL's conversational data does completion[0]["content"], whatever the dataset.
+            if str(error).startswith(_INDEXED_A_STRING) and reward.name not in self._wants_messages:
+                self._wants_messages.add(reward.name)
+                if self._attempt(reward, replies, state) is None:
+                    return None
+                self._wants_messages.remove(reward.name)
+            return error
+        for reply, score in zip(replies, scores, strict=True):
+            reply.scores[reward.name] = score
+        return None
+
+    def _arguments(self, reward: Reward, replies: list[_Reply], state: Any) -> dict[str, Any]:
+        """Copies, so that a function cannot change what is trained on."""
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for reply, value in zip(replies, values, strict=True):
+                reply.notes[column] = value
+
+        def log_metric(name: str, value: float) -> None:
+            for reply in replies:
+                reply.metrics[name] = float(value)
+
+        prompts = [reply.prompt for reply in replies]
+        columns: dict[str, list[Any]] = {"answer": [prompt.answer for prompt in prompts]}
+        if not reward.parses_replies:
+            columns |= {name: [copy.deepcopy(p.columns.get(name)) for p in prompts] for name in self.column_names}
+        turns = [self._turns(reward, reply) for reply in replies]
+        return columns | {
+            "prompts": [prompt for prompt, _ in turns],
+            "completions": [completion for _, completion in turns],
+            "completion_ids": [list(reply.completion.token_ids) for reply in replies],
+            "truncated": [reply.completion.truncated for reply in replies],
+            "trainer_state": state,
+            "log_extra": log_extra,
+            "log_metric": log_metric,
         }
-        scored = []
-        for group in groups:
-            size = len(group.completions)
-            scores = {name: list(islice(column, size)) for name, column in columns.items()}
-            totals = [self._total(row) for row in zip(*scores.values(), strict=True)]
-            scored.append(ScoredGroup(group, list(islice(texts, size)), scores, totals))
-        return scored
 
-    def _decode(self, completion: Completion) -> str:
-        token_ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-        return self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _turns(self, reward: Reward, reply: _Reply) -> tuple[Any, Any]:
+        content = copy.deepcopy(reply.prompt.content)
+        text = f"<think>{reply.text}" if reply.starts_in_reasoning and reward.parses_replies else reply.text
+        if isinstance(content, str) and reward.name in self._wants_messages:
+            content = [{"role": "user", "content": content}]
+        return content, text if isinstance(content, str) else [{"role": "assistant", "content": text}]
 
-    def _total(self, scores: Sequence[float | None]) -> float | None:
-        terms = [reward.weight * score for reward, score in zip(self.rewards, scores, strict=True) if score is not None]
-        return sum(terms) if terms else None
+    def _total(self, reply: _Reply) -> float | None:
+        terms = [r.weight * score for r in self.rewards if (score := reply.scores.get(r.name)) is not None]
+        # The sum of the other rewards would make a failure look like a wrong answer.
+        return sum(terms) if terms and len(reply.scores) == len(self.rewards) else None
 
 
-def _arguments(replies: Sequence[tuple[Prompt, Completion, str]], reward: Reward) -> dict[str, list[Any]]:
-    """Keywords in TRL's convention, copied so that a function cannot change what is trained on."""
-    prompts = [prompt for prompt, _, _ in replies]
-    gold = {"answer": [prompt.answer for prompt in prompts]}
-    columns = {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
-    arguments: dict[str, list[Any]] = gold if reward.needs_gold else copy.deepcopy(gold | columns)
-    return arguments | {
-        "prompts": [copy.deepcopy(prompt.content) for prompt in prompts],
-        "completions": [
-            text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-            for prompt, _, text in replies
-        ],
-        "completion_ids": [list(completion.token_ids) for _, completion, _ in replies],
-        "truncated": [completion.truncated for _, completion, _ in replies],
-    }
+def _describe(reward: Reward, error: Exception) -> str:
+    if isinstance(error, RewardError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"The reward '{reward.name}' raised {type(error).__name__}: {briefly(error)} ({place.filename}:{place.lineno})"
+    )

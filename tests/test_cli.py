@@ -71,7 +71,7 @@ def test_replies_cannot_steer_the_terminal():
     assert _quote("a\x1b[2J\n[bold]b") == r"a\x1b[2J [bold]b"
 
 
-@pytest.mark.parametrize("code", ["import reward_models as r; assert r.is_correct('2', '2')", "import llm_rl.cli"])
+@pytest.mark.parametrize("code", ["import reward_models as r; assert r.grade('2', '2').reward", "import llm_rl.cli"])
 def test_the_command_and_the_rewards_start_without_torch(code):
     subprocess.run([sys.executable, "-c", f"{code}; import sys; assert 'torch' not in sys.modules"], check=True)
 

@@ -160,7 +160,7 @@ def test_another_run_is_never_overwritten(recipe, model_folder, change, named):
 
 def test_a_changed_dataset_is_noticed_and_a_moved_one_is_not(recipe, tmp_path):
     llm_rl.train(recipe, ["run.steps=1"])
-    moved = Path(shutil.move(recipe.data.train.name, tmp_path / "moved.jsonl"))
+    moved = Path(shutil.move(recipe.data.train[0].name, tmp_path / "moved.jsonl"))
     assert len(llm_rl.train(recipe, ["run.steps=2", f"data.train={moved}"]).metrics) == 2
     moved.write_text(moved.read_text().replace("item 3", "item 33"))
     with pytest.raises(llm_rl.InputError, match="another run"):

@@ -83,6 +83,6 @@ def test_a_repeated_key_is_not_silently_dropped(tmp_path):
 
 def test_every_setting_is_documented_and_they_are_few():
     page = (ROOT / "docs" / "recipes.md").read_text()
-    sources = ("data.train.", "data.eval.", "rewards.")
+    sources = ("data.train.", "data.eval.", "rewards.")  # on the page about data and rewards
     assert [key for key in SETTINGS if f"`{key}`" not in page and not key.startswith(sources)] == []
     assert len(SETTINGS) < 80

@@ -1,65 +1,111 @@
-"""Reading a data source into rows."""
+"""Opening a data source as a table of rows."""
 
-import json
+import gzip
+import hashlib
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from llm_rl.config import Source
 from llm_rl.data.arithmetic import SPLITS, arithmetic_rows
+from llm_rl.data.csv_files import csv_rows
+from llm_rl.data.json_files import json_lines_rows, json_rows
 from llm_rl.errors import InputError, briefly
+from llm_rl.records import Row
 
-Row = dict[str, Any]
-
-_JSON_LINES = (".jsonl", ".ndjson")
-_OTHER_FILES = (".json", ".csv", ".tsv", ".parquet", ".txt", ".gz", ".arrow")
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_KINDS = "a .jsonl, .json, .csv, .tsv or .parquet file"
 
 
-def read_rows(source: Source, key: str, default_split: str) -> list[Row]:
-    """`key` is the recipe's name for the source, for messages."""
+class Table:
+    """Rows by number. A `datasets.Dataset` stays on the disk, however large it is."""
+
+    def __init__(self, name: str, rows: Any) -> None:
+        self.name = name
+        if hasattr(rows, "features") and hasattr(rows, "__len__"):
+            self._rows: Any = rows.with_format(None)
+            self.column_names: list[str] = self._rows.column_names
+            return
+        self._rows = list(rows)
+        if not all(isinstance(row, Mapping) for row in self._rows):
+            raise InputError(f"{name} must be one split of a datasets.Dataset, or a list of dictionaries.")
+        self.column_names = list(dict.fromkeys(column for row in self._rows for column in row))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._rows[index]
+
+    def __iter__(self) -> Iterator[Row]:
+        if isinstance(self._rows, list):
+            yield from self._rows
+            return
+        for batch in self._rows.iter(batch_size=2048):
+            for values in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, values, strict=True))
+
+
+def open_table(source: Source, key: str, default_split: str, expected: Collection[str] = ()) -> Table:
+    """`key` is the user's name for the source, for messages. `expected` helps to find a spreadsheet's header."""
     split, path = source.split or default_split, Path(source.name)
     if source.name == "arithmetic":
         if split not in SPLITS:
-            raise InputError(f"arithmetic has no split '{split}'. Set {key}.split to train or test.")
-        return arithmetic_rows(split)
+            raise InputError(f"arithmetic has no split '{split}'. Set the split of {key} to train or test.")
+        return Table(source.name, arithmetic_rows(split))
+    if source.name == "-":
+        return Table("standard input", json_lines_rows(sys.stdin, "standard input"))
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
         if source.config or source.split:
             raise InputError(f"The file {path} has no configs or splits. Give {key} the path alone.")
-        if path.suffix.lower() not in _JSON_LINES:
-            raise InputError(f"Cannot read {path}. Save it as JSON Lines (.jsonl, one object a line) and set {key}.")
-        return _json_lines(path)
-    looks_like_path = path.suffix.lower() in _JSON_LINES + _OTHER_FILES or source.name.startswith((".", "/"))
-    if looks_like_path and not path.exists():
+        if suffix in _TEXT_SUFFIXES:
+            return Table(source.name, _text_rows(path, suffix, expected))
+        if suffix != ".parquet":
+            raise InputError(f"Cannot read {path}. Save it as {_KINDS}, and give {key} that.")
+    elif not path.exists() and (suffix in (*_TEXT_SUFFIXES, ".parquet") or source.name.startswith((".", "/"))):
         raise InputError(f"There is no file {path.absolute()}. Correct {key}; a relative path starts at {Path.cwd()}.")
-    return _hub_rows(source, key, split)
-
-
-def _json_lines(path: Path) -> list[Row]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (UnicodeDecodeError, OSError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {error}.") from None
-    rows = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}, is not JSON: {error}. Put one object on each line.") from None
-        if not isinstance(row, dict):
-            raise InputError(f'{path}, line {number}, must be an object such as {{"prompt": "...", "answer": "..."}}.')
-        rows.append(row)
-    return rows
-
-
-def _hub_rows(source: Source, key: str, split: str) -> list[Row]:
-    import datasets
-
-    try:
-        return datasets.load_dataset(source.name, source.config, split=split).to_list()
+        return Table(source.name, _dataset(source, split))
     except Exception as error:  # datasets, its hub client and pyarrow share no base class for their errors
         raise InputError(
-            f"Cannot load the dataset '{source.name}': {briefly(error)}\n"
-            f"Set {key} to a .jsonl file, to arithmetic, or to a hub dataset such as "
+            f"Cannot load the dataset '{source.name}': {briefly(error.__cause__ or error)}\n"
+            f"{key} takes {_KINDS}, arithmetic, or a hub dataset such as "
             "'{name: openai/gsm8k, config: main, split: train}'."
         ) from None
+
+
+def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:
+    """Not through `datasets`, whose type inference fails on mixed answers and turns 025 into 25."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            if suffix in (".csv", ".tsv"):
+                return csv_rows(file.read(), str(path), expected)
+            return json_rows(file.read(), str(path)) if suffix == ".json" else json_lines_rows(file, str(path))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
+    except (OSError, EOFError) as error:
+        raise InputError(f"Cannot read {path}: {briefly(error)}.") from None
+
+
+def _dataset(source: Source, split: str) -> Any:
+    import datasets
+
+    path = Path(source.name)
+    if path.is_file():
+        return datasets.Dataset.from_parquet(source.name)
+    if not any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+        cache = str(Path(datasets.config.HF_DATASETS_CACHE, "folders", _stamp(path))) if path.is_dir() else None
+        return datasets.load_dataset(source.name, source.config, split=split, cache_dir=cache)
+    saved = datasets.load_from_disk(source.name)
+    if isinstance(saved, datasets.DatasetDict) and split not in saved:
+        raise ValueError(f"It has no split '{split}', only {', '.join(saved)}.")
+    return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+
+
+def _stamp(folder: Path) -> str:
+    """Changes with any file. Left to itself, `datasets` can serve an edited folder, or a namesake, from its cache."""
+    files = [(file, file.stat()) for file in sorted(folder.resolve().rglob("*")) if file.is_file()]
+    return hashlib.sha256(repr([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]).encode()).hexdigest()

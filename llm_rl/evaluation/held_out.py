@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from llm_rl.config import Recipe
-from llm_rl.records import Prompt, ScoredGroup
-from llm_rl.runs.folder import Row
+from llm_rl.records import Prompt, Row, ScoredGroup
 from llm_rl.runs.rows import batch_summary, mean
 from llm_rl.sampling.protocol import Request, derive_seed
 

@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from llm_rl.config import ModelConfig
+from llm_rl.config import ModelConfig, Recipe
 from llm_rl.errors import InputError, briefly
 
 
@@ -71,6 +71,18 @@ def describe_model(name: str) -> ModelDescription:
         declared = getattr(owner, "eos_token_id", None)
         stop_ids.update([declared] if isinstance(declared, int) else declared or [])
     return ModelDescription(base, name if adapter_config else None, config, tokenizer, frozenset(stop_ids))
+
+
+def room_for_prompt(recipe: Recipe, model: ModelDescription) -> int:
+    limit, new_tokens = recipe.data.max_prompt_tokens, recipe.sampling.max_new_tokens
+    if model.context_length is None:
+        return limit
+    if new_tokens >= model.context_length:
+        raise InputError(
+            f"sampling.max_new_tokens={new_tokens} leaves no room for a prompt in this model's "
+            f"{model.context_length} positions. Lower it."
+        )
+    return min(limit, model.context_length - new_tokens)
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:

@@ -13,10 +13,9 @@ from filelock import FileLock, Timeout
 from llm_rl.config import Recipe
 from llm_rl.errors import InputError
 from llm_rl.recipe import write_recipe
+from llm_rl.records import Row
 
 FORMAT_VERSION = 1
-
-Row = dict[str, Any]
 
 _MANIFEST, _LOCK = "run.json", ".lock"
 

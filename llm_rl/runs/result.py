@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_rl.runs.folder import Row, RunFolder
+from llm_rl.records import Row
+from llm_rl.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

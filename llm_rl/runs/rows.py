@@ -3,8 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from llm_rl.records import ScoredGroup
-from llm_rl.runs.folder import Row
+from llm_rl.records import Row, ScoredGroup
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -15,9 +14,13 @@ def mean(values: Iterable[float | None]) -> float | None:
 def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
     completions = [completion for scored in groups for completion in scored.group.completions]
     tokens = sum(len(completion.token_ids) for completion in completions)
+    logged = [metrics for scored in groups for metrics in scored.metrics]
+    names = dict.fromkeys(name for metrics in logged for name in metrics)
     return {
         "reward": mean(reward for scored in groups for reward in scored.rewards),
         **{f"reward/{name}": mean(s for scored in groups for s in scored.scores[name]) for name in groups[0].scores},
+        "reward_errors": mean("error" in notes for scored in groups for notes in scored.notes),
+        **{f"logged/{name}": mean(metrics.get(name) for metrics in logged) for name in names},
         "truncated": mean(completion.truncated for completion in completions),
         "completion_tokens": tokens,
         "mean_length": tokens / len(completions),
@@ -32,8 +35,9 @@ def training_summary(groups: Sequence[ScoredGroup]) -> Row:
 def rollout_rows(groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[float]] | None = None) -> Iterator[Row]:
     for number, scored in enumerate(groups):
         for index, completion in enumerate(scored.group.completions):
-            yield {
+            row = {
                 "group": number,
+                "source": scored.group.prompt.origin,
                 "prompt": scored.group.prompt.content,
                 "completion": scored.texts[index],
                 "answer": scored.group.prompt.answer,
@@ -43,3 +47,4 @@ def rollout_rows(groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[fl
                 "tokens": len(completion.token_ids),
                 "truncated": completion.truncated,
             }
+            yield row | {key: value for key, value in scored.notes[index].items() if key not in row}
