@@ -60,6 +60,6 @@ def show_data(source: str, overrides: Sequence[str], limit: int | None) -> Itera
 
 def _text(value: Any, place: str) -> str:
     try:
-        return text_of(value) if isinstance(value, list) else "" if value is None else str(value)
+        return text_of(value) if isinstance(value, list | dict) else "" if value is None else str(value)
     except (TypeError, LookupError):
         raise InputError(f"{place} has a list that is not one of messages with 'role' and 'content'.") from None

@@ -16,7 +16,7 @@ from reward_models.reasoning import REASONING_TAG, outside_reasoning
 
 _HOPELESS_AFTER_GROUPS = 4
 _PROMPT_TAIL_TOKENS = 8
-_INDEXED_A_STRING = ("string indices must be", "string index out of range")
+_INDEXED_A_STRING = ("string indices must be", "string index out of range", "'str' object has no attribute 'get'")
 
 
 @dataclass

@@ -14,13 +14,14 @@ _OVER = ("/", r"\div")
 
 def clearly_differ(first: str, second: str) -> bool:
     """False proves nothing: it also means that one of the two could not be estimated."""
-    one, other = _estimate(first), _estimate(second)
+    one, other = estimate(first), estimate(second)
     if math.isnan(one) or math.isnan(other):
         return False
     return not math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-6)
 
 
-def _estimate(tidied: str) -> float:
+def estimate(tidied: str) -> float:
+    """NaN if there is none."""
     if not _UNCLEAR.search(tidied):
         parser = _Parser(tidied)
         with suppress(ValueError, ArithmeticError, RecursionError):

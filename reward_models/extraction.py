@@ -2,12 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from reward_models import prose
-from reward_models.comparison import same_value
+from reward_models import phrases, prose
+from reward_models.comparison import restates, same_value
 from reward_models.notation import MAX_ANSWER_CHARACTERS, as_number, tidy
 from reward_models.reasoning import outside_reasoning
 
@@ -19,18 +19,18 @@ _OPENING = re.compile(
 )
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_ARGUMENT = re.compile(r"[^\s$\\{}]{0,100}")
+_OPENING_TAG = re.compile(r"<answer>", re.IGNORECASE)
 _CLOSING_TAG = re.compile(r"</answer>", re.IGNORECASE)
 _STATEMENT = re.compile(
     r"\banswer(?: to [\w' ]{1,40}?)?[*_ ]{0,4}(?:(?:is|would be|should be|will be|must be)\b[*_ ]{0,4}:?|[:=]|(?=\n))"
     r"|^A:",
     re.IGNORECASE | re.MULTILINE,
 )
-_CORRECTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correct\w*|error|oops|re-?check\w*|no,)", re.I)
-_PROGRESS = re.compile(r"\b(?:final|therefore|thus|hence|so|then|now|gives?|total)\b", re.IGNORECASE)
-_BETWEEN = r"[\s$,(]{0,6}(?:\\[()\[\]])?[\s,]{0,3}"
-_OR = rf"{_BETWEEN}(?:\\text\{{)?\s?(?:or|maybe|perhaps)(?: maybe| perhaps| possibly)?\s?\}}?{_BETWEEN}"
-_GUESS_AFTER = re.compile(rf"\$?\.?{_OR}(-?\d+)(?![\d%/^]|[.,]\d|\$? ?[a-z\\+*-])", re.IGNORECASE)
-_GUESS_BEFORE = re.compile(rf"(?:\b(?:is|be|either) |^)[$]?(-?\d+){_OR}$", re.IGNORECASE)
+_BARE_NUMBER = re.compile(r"[\s*$]{0,8}-?\d[\d.,/]{0,30}(?![\d.,/]| [a-z])")
+_GUESS_BEFORE = re.compile(
+    r"(?:\b(?:is|be|either) |^)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?$", re.IGNORECASE
+)
+_NEXT_WORD = re.compile(r"[\s$*]{0,4}(?:\\[)\]])?\s?([a-z]{1,20})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ def extract_answer(reply: str, truncated: bool = False, format: Format | None = 
 
 
 def _from_text(text: str, truncated: bool, format: Format | None, question: str) -> Extraction:
-    marks = list(deque(_marks(text, truncated, format), maxlen=_MAX_MARKS))
+    marks = [_unwrapped(mark, format) for mark in deque(_marks(text, truncated), maxlen=_MAX_MARKS)]
     if marks and marks[-1].content is None:
         return Extraction((), "cut off before its answer")
     if any(len(mark.content or "") > MAX_ANSWER_CHARACTERS for mark in marks):
@@ -70,12 +70,14 @@ def _from_text(text: str, truncated: bool, format: Format | None, question: str)
     start = marks[-1].end if marks else 0
     for statement in deque(_STATEMENT.finditer(text, start), maxlen=4):
         parts = prose.stated(text[statement.end() : statement.end() + prose.WINDOW + 1], truncated)
-        # After a box, only a bare number is a second answer. "The answer is in the box above" is not.
-        if parts and (not marks or (len(parts) == 1 and as_number(tidy(parts[0])))):
+        # After a box, only a bare number is a second answer: "this answer is 2 more than ..." is not.
+        if parts and (not marks or (_BARE_NUMBER.match(text, statement.end()) and "would" not in statement[0])):
             end = max(statement.end(), text.find(parts[-1], statement.end(), statement.end() + prose.WINDOW))
             filled.append(_Mark("line", statement.start(), end + len(parts[-1]), ", ".join(parts)))
     if filled:
         final = _final_marks(text, filled)
+        if revised := _revision(text, final[-1], truncated):
+            return Extraction((), f"not in the {format} format") if format else Extraction(revised, "conclusion")
         if format and all(mark.format != format for mark in final):
             return Extraction((), f"not in the {format} format")
         parts = [*(mark.content or "" for mark in final), *_guesses_beside(text, final)]
@@ -90,7 +92,7 @@ def _from_text(text: str, truncated: bool, format: Format | None, question: str)
     return Extraction(tuple(parts), source)
 
 
-def _marks(text: str, truncated: bool, format: Format | None) -> Iterator[_Mark]:
+def _marks(text: str, truncated: bool) -> Iterator[_Mark]:
     position = 0
     while opening := _OPENING.search(text, position):
         kind, position = str(opening.lastgroup), opening.end()
@@ -101,11 +103,6 @@ def _marks(text: str, truncated: bool, format: Format | None) -> Iterator[_Mark]
             closing = _CLOSING_TAG.search(text, position)
             content = text[position : closing.start()] if closing else None
             position = closing.end() if closing else len(text)
-            if content and len(content) <= prose.WINDOW:
-                inner = _from_text(content.replace("<answer>", " "), False, None, "")
-                kind = "boxed" if format == inner.source == "boxed" else kind
-                marked = inner.parts if inner.source != "conclusion" else ()
-                content = ", ".join(marked or prose.stated(content, False) if _one_line(content) else inner.parts)
         else:
             line, newline, _ = text[position : position + 200].partition("\n")
             is_last = len(text) - position <= 200 and not text[position + len(line) :].strip()
@@ -117,8 +114,15 @@ def _marks(text: str, truncated: bool, format: Format | None) -> Iterator[_Mark]
         yield _Mark(kind, opening.start(), position, content)
 
 
-def _one_line(content: str) -> bool:
-    return len(prose.sentences(content)) == 1
+def _unwrapped(mark: _Mark, format: Format | None) -> _Mark:
+    """Tags may hold a box or whole sentences."""
+    if mark.format != "tags" or not mark.content or len(mark.content) > prose.WINDOW:
+        return mark
+    inner = _from_text(_OPENING_TAG.sub(" ", mark.content), False, None, "")
+    parts: Sequence[str] = inner.parts
+    if len(prose.sentences(mark.content)) == 1 and (inner.source == "conclusion" or not parts):
+        parts = prose.stated(mark.content.strip(), False)
+    return replace(mark, format="boxed" if format == inner.source == "boxed" else "tags", content=", ".join(parts))
 
 
 def _argument(text: str, start: int) -> tuple[str | None, int]:
@@ -136,20 +140,54 @@ def _argument(text: str, start: int) -> tuple[str | None, int]:
 
 def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
     """The last mark, with those before it that the reply has neither taken back nor built on."""
-    final = [marks[-1]]
+    final, steps = [marks[-1]], [marks[-1]]
     for mark in reversed(marks[:-1]):
-        gap = text[mark.end : final[0].start]
-        if not same_value(mark.content or "", final[0].content or ""):
-            moved_on = (_PROGRESS.search(gap) or len(gap) > 200) and not prose.HEDGE.search(gap[-100:])
-            if _CORRECTION.search(gap) or moved_on:
+        gap = text[mark.end : steps[0].start][-prose.WINDOW :]
+        if not same_value(mark.content or "", steps[0].content or ""):
+            if phrases.CORRECTION.search(gap):
                 break
-        final.insert(0, mark)
+            if len(steps) > len(final):
+                return [mark, *steps]  # a third value: these are candidates, however they are dressed up
+            words = len(re.findall(r"[A-Za-z]{2,}", phrases.LEAD_IN.sub(" ", gap)))
+            if words >= (1 if phrases.PROGRESS.search(gap) else 3) and not phrases.HEDGE.search(gap[-100:]):
+                steps.insert(0, mark)
+                continue
+        if len(steps) == len(final):
+            final.insert(0, mark)
+        steps.insert(0, mark)
     return final
 
 
+def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
+    """The conclusion that replaces the last mark, as in "Wait, I miscounted. It should be 8."."""
+    after = text[last.end :][-prose.WINDOW :]
+    if truncated or not phrases.RETRACTION.search(after) or phrases.CHECK.search(after):
+        return ()
+    parts = prose.concluded(after, "")[0]
+    return tuple(parts) if len(parts) == 1 and as_number(tidy(parts[0])) else ()
+
+
 def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
-    """The 8 of "\\boxed{7} or 8". Other numbers than whole ones are left alone: they restate, as in "1/3 or 0.33"."""
-    if not re.fullmatch(r"-?\d+", tidy(final[-1].content or "")):
+    """The 8 of "\\boxed{7} or 8". Restating the answer, as in "1.5 hours, or 90 minutes", is no guess."""
+    content, after = final[-1].content or "", text[final[-1].end : final[-1].end + 200]
+    if not as_number(tidy(content)):
         return []
     before = _GUESS_BEFORE.search(text[max(0, final[0].start - 60) : final[0].start])
-    return [guess[1] for guess in (before, _GUESS_AFTER.match(text, final[-1].end)) if guess]
+    guesses = [before[1]] if before else []
+    own, *later = prose.sentences("x" + after)
+    if later and phrases.ANOTHER_GUESS.match(re.sub(r"^\W*(?:but |it )*", "", later[0], flags=re.IGNORECASE)):
+        own += later[0]
+    for hedge in phrases.ANOTHER_GUESS.finditer(own):
+        if prose.VALUE.search(own, 0, hedge.start()):
+            break  # the "or" is about those other numbers
+        if (value := prose.VALUE.match(own, hedge.end())) and as_number(tidy(guess := prose.trimmed(value[0]))):
+            units = _unit(content, after), _unit(guess, own[value.end() :])
+            if not (all(units) and units[0] != units[1]):
+                guesses.append(guess)
+    return [guess for guess in guesses if not restates(guess, content)]
+
+
+def _unit(value: str, following: str) -> str | None:
+    word = _NEXT_WORD.match(following)
+    number = as_number(f"{tidy(value)} {word[1]}" if word else "") or as_number(tidy(value))
+    return number.unit if number else None

@@ -30,7 +30,8 @@ def load_function(reference: str) -> RewardFunction:
         raise RewardError(f"There is no reward file {path}. Correct the path before the colon.")
     try:
         if location.endswith(".py"):
-            sys.path.append(str(path.parent))  # so that it can import the files beside it
+            if str(path.parent) not in sys.path:
+                sys.path.append(str(path.parent))  # so that it can import the files beside it
             namespace = runpy.run_path(str(path))
         else:
             module = importlib.import_module(location)
@@ -77,7 +78,10 @@ def call_reward(function: RewardFunction, name: str, arguments: Mapping[str, Any
 
 def text_of(turn: Any) -> str:
     """The text of a prompt or completion, which TRL gives either as it is or as a conversation."""
-    return turn if isinstance(turn, str) else turn[-1]["content"] or ""
+    if isinstance(turn, str):
+        return turn
+    content = (turn if isinstance(turn, dict) else turn[-1])["content"] or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 @cache

@@ -13,14 +13,18 @@ from reward_models.functions import RewardError, text_of
 from reward_models.notation import MAX_ANSWER_CHARACTERS, tidy
 
 _PLAIN = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?", re.ASCII)
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 # Placeholders, a spreadsheet's error values, and fractions that a spreadsheet has turned into dates.
 _NO_GOLD = re.compile(
     r"proof|not ?found|n/?a|nan|null|unknown|todo|[-?]*|#[a-z/0]+[!?]?"
-    r"|\d+-(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:-\d+)?",
+    rf"|\d+-{_MONTH}(?:-\d+)?|{_MONTH}-\d+|\d\d?/\d\d?/\d{{4}}|\d{{4}}-\d\d-\d\d(?: [\d:]+)?",
     re.IGNORECASE,
 )
 _MAX_GOLD_WORDS = 5
-_GOLD_COLUMNS = ("answer", "final_answer", "ground_truth", "solution", "label")
+GOLD_COLUMNS = (
+    "answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "gold",
+    "expected_answer", "reference_answer", "correct_answer", "solution",
+)  # fmt: skip
 _MAX_QUESTION_CHARACTERS = 4000
 
 
@@ -75,7 +79,8 @@ def _bare_gold(text: str) -> str | None:
     if wrapped := re.fullmatch(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]", text, re.DOTALL):
         text = wrapped[wrapped.lastindex or 0].strip()
     tidied = tidy(text)
-    is_prose = len(re.findall(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}", tidied)) > _MAX_GOLD_WORDS
+    words = len(re.findall(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}", tidied))
+    is_prose = words > _MAX_GOLD_WORDS or (words > 1 and re.match(r"[A-Z][a-z]+ [^$]*\$[^$]+\$", text))
     if is_prose or _NO_GOLD.fullmatch(tidied):
         return None
     # A gold that fails against its own boxed form, such as one with unbalanced braces, could never be earned.
@@ -97,9 +102,12 @@ class MathReward:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float | None]:
-        answers = next((columns[name] for name in _GOLD_COLUMNS if name in columns), None)
+        named = {name.lower(): values for name, values in columns.items()}
+        if "reward_model" in named:
+            named["reward_model.ground_truth"] = [entry["ground_truth"] for entry in named["reward_model"]]
+        answers = next((named[name] for name in GOLD_COLUMNS if name in named), None)
         if answers is None:
-            raise RewardError(f"The math reward needs one of these columns: {', '.join(_GOLD_COLUMNS)}.")
+            raise RewardError(f"The math reward needs one of these columns: {', '.join(GOLD_COLUMNS)}.")
         count = len(completions)
         rows = zip(completions, answers, truncated or [False] * count, prompts or [""] * count, strict=True)
         verdicts = [grade(text_of(reply), gold, cut, self.format, text_of(prompt)) for reply, gold, cut, prompt in rows]

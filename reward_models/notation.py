@@ -13,15 +13,25 @@ _SYMBOLS = str.maketrans({
     "\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u22c5": r"\cdot ", "\u00f7": "/",
     "\u03c0": r"\pi ", "\u221e": r"\infty ", "\u00b1": r"\pm ", "\u222a": r"\cup ", "\u2264": r"\le ",
     "\u2265": r"\ge ", "\u2260": r"\ne ", "\u2248": "=", "\u00b0": r"^\circ ", "\u221a": r"\sqrt ",
-    "\u00a0": " ", "\u202f": " ", "\u2009": " ", "~": " ",
+    "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2044": "/", "\u221b": r"\sqrt[3] ", "\u00a2": " cents",
+    "\u2205": r"\emptyset ", "\u27e8": "(", "\u27e9": ")", "\u03a9": " ohms",
 })  # fmt: skip
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\\\", r"\\\\ "),  # a matrix's row break must not be taken for the start of a command
-        (r"\\?[$\u20ac\u00a3\u00a5]|\*\*|`|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-z])", ""),
+        (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", r"\\\\ "),  # a matrix's row break must not be taken for the start of a command
+        (
+            r"\\?[$\u20ac\u00a3\u00a5\u20b9]|\*\*|`|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-z])",
+            "",
+        ),
         (r"\\phantom\{[^{}]*\}|(?<!\\)\\! ?", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
+        (r"\\(?:text)?color\{\w+\}(?:\{([^{}]*)\})?", r"\1"),
+        (r"\\langle", "("),
+        (r"\\rangle", ")"),
+        (r"\\varnothing", r"\\emptyset"),
+        (r"(?<=[\d ])\\Omega$", " ohms"),
+        (r"(?<![\\a-zA-Z])(pi|sqrt)\b", r"\\\1"),
         (r"\{,\}", ","),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\approx", "="),
@@ -34,7 +44,7 @@ _REWRITES = [
         (r"\\text\{\s*(or|and)\s*\}", r" \1 "),
         (r"\\frac\s*(\w)", r"\\frac{\1}"),
         (r"(\\frac\s*\{[^{}]*\})\s*(\w)", r"\1{\2}"),
-        (r"\\sqrt\s*(\d+|[a-z])", r"\\sqrt{\1}"),
+        (r"(\\sqrt(?:\[\d\])?)\s*(\d+|[a-z])", r"\1{\2}"),
         (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\s+", " "),
     ]
@@ -52,7 +62,7 @@ _NUMBER = re.compile(
     )(?P<suffix>(?![\d,]).*)""",
     re.VERBOSE | re.ASCII,
 )
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _UNITS = {
     spelling: names.split()[0]
     for names in (
@@ -66,10 +76,14 @@ _UNITS = {
     for spelling in (name, f"{name}s" if len(name) > 1 else name)
 }  # fmt: skip
 # After a number, these change its value or take it back.
+_COUNTS = (
+    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
+    "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty",
+)  # fmt: skip
 _NOT_UNITS = re.compile(
-    r"\b(?:or|not|maybe|perhaps|least|most|plus|minus|over|pi|sqrt|root|factorial|sin|cos|tan|log|ln|hal(?:f|ves)"
-    r"|(?:third|fourth|fif|six|seven|eigh|nin|ten|hundred|thousand)(?:th)?s?|one|two|three|four|five|eight|nine)\b"
-    r"|^(?:squared|cubed)$"
+    r"\b(?:or|not|maybe|perhaps|least|most|than|plus|minus|negative|twice|pi|sqrt|root|factorial|sin|cos|tan|log|ln)\b"
+    rf"|\b(?:hal(?:f|ves)|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?|{'|'.join(_COUNTS[2:])})"
+    r"(?: of.*)?$|^(?:squared|cubed|over|under|above|below|up to)$"
 )
 _WORDS = re.compile(r"\(?([A-Za-z][A-Za-z' -]*)\)?\.?")
 
@@ -99,6 +113,12 @@ def compact(tidied: str) -> str:
 
 @lru_cache(maxsize=65_536)
 def as_number(tidied: str) -> Number | None:
+    if tidied.lower() in _COUNTS:
+        return Number(Fraction(_COUNTS.index(tidied.lower())))
+    if repeating := re.fullmatch(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}", tidied, re.ASCII):
+        sign, start, decimals, cycle = repeating.groups()
+        value = _exact(f"0{start}") + Fraction(int(cycle), 10 ** len(decimals) * (10 ** len(cycle) - 1))
+        return Number(-value if sign else value)
     match = _NUMBER.fullmatch(tidied)
     if match is None:
         return None
@@ -112,6 +132,16 @@ def as_number(tidied: str) -> Number | None:
     return _with_suffix(-value if part["sign"] == "-" else value, part["suffix"])
 
 
+def after_words(tidied: str) -> Number | None:
+    """The 15 of "John has 15 apples"."""
+    match = re.fullmatch(r"([A-Za-z]{2}[A-Za-z' ]*[:.]?) +([-\d\\].*)", unmarked(tidied))
+    return as_number(match[2]) if match and not _NOT_UNITS.search(match[1].strip().lower()) else None
+
+
+def unmarked(tidied: str) -> str:
+    return " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", tidied).split())
+
+
 def has_qualifier(tidied: str) -> bool:
     """Whether its text markup, which math-verify would drop, holds words such as "or more" or "million"."""
     texts = [text.strip().lower() for text in re.findall(r"\\text\{([^{}]*)\}", tidied)]
@@ -120,7 +150,7 @@ def has_qualifier(tidied: str) -> bool:
 
 def as_words(tidied: str) -> str | None:
     """A name, a word or a choice such as (C), in lower case. Short runs of letters such as xy are algebra."""
-    bare = re.sub(r"\\text\{([^{}]*)\}", r"\1", tidied).strip(" \"'")
+    bare = re.sub(r"^(?:an?|the|option|choice) ", "", unmarked(tidied).strip(" \"'"), flags=re.IGNORECASE)
     if (match := _WORDS.fullmatch(bare)) is None:
         return None
     words = " ".join(match[1].lower().split())
@@ -158,7 +188,10 @@ def _with_suffix(value: Fraction, suffix: str) -> Number | None:
         value *= _SCALES[words.pop(0).removesuffix("s")]
     if _NOT_UNITS.search(" ".join(words)):
         return None
-    return Number(value, next((_UNITS[word] for word in words if word in _UNITS), None) if len(words) < 3 else None)
+    unit = next((_UNITS[word] for word in words if word in _UNITS), None) if len(words) < 3 else None
+    if unit and (power := re.search(r"(\^\{?2|\bsq)|\^\{?3|\bcub", spelled)):
+        unit += "^2" if power[1] else "^3"
+    return Number(value, unit)
 
 
 def _exact(digits: str) -> Fraction:

@@ -1,7 +1,9 @@
 """Finding the answer in ordinary sentences: after "the answer is", or in a reply's conclusion."""
 
 import re
+from itertools import takewhile
 
+from reward_models import phrases
 from reward_models.notation import as_number, split_list, tidy
 
 WINDOW = 2000
@@ -9,38 +11,19 @@ WINDOW = 2000
 
 # A dollar sign opens maths only where it cannot be a price: see "costs $5 and $6".
 _MATH = r"\$\$[^$]+\$\$|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]|\$[^\s$](?:[^$\n]*[^\s$])?\$(?!\d)|\$ [^$\n]+ \$(?!\d)"
-_ATOM = r"[-\u2212(\[]*\\?[$\u20ac\u00a3]?-?(?:\.?\d|\\[a-zA-Z]|[\u221a\u03c0\u00bc-\u00be])\S*"
+_ATOM = r"[-\u2212\u2013(\[]{0,4}\\?[$\u20ac\u00a3\u20b9]?-?(?:\.?\d|\\[a-zA-Z]|[\u221a\u03c0\u00bc-\u00be])\S*"
 _JOIN = r"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div)\s+|\s(?=\d+/\d))"
-_SCALE = r"(?<![,;.:])\s(?:hundred|thousand|[mb]illion|trillion|percent)\b"
-_VALUE = re.compile(rf"{_MATH}|(?<![\w.]){_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
-_SENTENCE_END = re.compile(rf"{_MATH}|(?P<end>(?<![ap]\.m)[.!?]+(?:\*\*)?(?=\s|$)|\n)")
-_CLAUSE_END = re.compile(
-    r"(?:[,;:]|\s[-\u2014(])?\s*\b(?:since|because|which|as|so|after|when|where|given|i\.e|I hope)\b|\s\((?=[a-z]{2})"
-)
+_SCALE = r"(?<![,;.:])\s(?:dozen|hundred|thousand|[mb]illion|trillion|percent)\b"
+VALUE = re.compile(rf"{_MATH}|(?<![\w.])(?:[a-z] ?[<>\u2264\u2265]=? ?)?{_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
+_SENTENCE_END = re.compile(rf"{_MATH}|(?P<end>(?<![ap]\.m)(?<![.!?])[.!?]+(?:\*\*)?(?=\s|$)|\n)")
 _SEPARATOR = re.compile(r"[\s,;|/]*(?:(?:or|and|to|maybe|perhaps|possibly|even)\b[\s,]*)*(?:[a-z]\s*=\s*)?")
-HEDGE = re.compile(
-    r"\b(?:or|either|maybe|perhaps|possibl[ey]|might|may be|could(?: also)? be|can also be|between|candidates?|guess\w*"
-    r"|options?|one of|among|not sure|unsure|alternatively|otherwise)\b",
-    re.IGNORECASE,
-)
-_TASK = re.compile(
-    r"^\W*(?:find|compute|calculate|solve|evaluate|determine|simplify|what|how|let|suppose|first|next|step \d"
-    r"|question|problem|q:)\b|\b(?:you asked|asks? (?:us|me|for)|asked to|(?:need|have|want|going) to "
-    r"(?:find|add|subtract|multiply|divide|calculate|compute|solve|determine|know)|must still|cannot|can't)\b",
-    re.IGNORECASE,
-)
-_COURTESY = re.compile(r"^\W*(?:I hope|hope th|let me know|feel free|is there anything|done|that's it)", re.IGNORECASE)
-_DENIAL = re.compile(
-    r"(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer) than|\bat (?:least|most))(?: be| equal to)?\W*$"
-)
-_ASIDE = re.compile(r"\b(?:in|for|after|on|over|per|from|with|at|(?<!total )(?<!sum )of(?: the)?|all|each|to \w+)\s+$")
-_LOOSE_END = re.compile(
-    r"\b(?:the|an?|and|or|but|to|of|is|are|we|so|then|by|with|from|for|that|which|plus|minus|times|if|in)$|[-+*/=,:(]$"
-)
+_BULLET = re.compile(r"^[ \t]*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.MULTILINE)
+_LABEL = re.compile(r"^\W*[A-Ea-e][.):]\s")
+_COPULA = re.compile(r"\b(?:is|are|be|equals)\b:?")
 
 
 def sentences(text: str) -> list[str]:
-    found, start = [], 0
+    found, start, text = [], 0, _BULLET.sub("", text) if "\n" in text else text
     for match in _SENTENCE_END.finditer(text):
         if match["end"]:
             found.append(text[start : match.end()])
@@ -50,65 +33,104 @@ def sentences(text: str) -> list[str]:
 
 def stated(rest: str, truncated: bool) -> list[str]:
     """The answer's parts in the text after "the answer is". Empty where it states nothing."""
-    sentence = next(iter(sentences(rest[:WINDOW])), "")
-    if truncated and not rest[rest.find(sentence) + len(sentence) - 1 :].startswith(("\n", ". ", ".\n", "! ", "* ")):
+    sentence, *later = sentences("x" + rest[:WINDOW]) or [""]
+    on_next_line = not sentence[1:].strip("*_: \n")
+    sentence, *later = later or [""] if on_next_line else [sentence[1:], *later]
+    if truncated and not (later or rest.rstrip(" ").endswith("\n")):
         return []
-    clause = _CLAUSE_END.split(sentence, maxsplit=1)[0].strip().strip("*_ ").rstrip(".*")
+    clause = phrases.CLAUSE_END.split(" " + sentence.lstrip("*_ "), maxsplit=1)[0].strip().strip("*_ ").rstrip(".*")
     if not clause or sentence.rstrip().endswith("?") or re.match(r"not\b", clause):
         return []
-    if "!" in clause[-1] and not re.search(r"[$\\]", clause):
+    if VALUE.search(clause) and _trails_off(sentence):
+        return []
+    if not re.search(r"[$\\]", clause):
         clause = clause.rstrip("!")
-    tidied = tidy(clause)
-    is_formula = not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}", re.sub(r"\\text\{[^{}]*\}|\band\b", "", tidied))
-    if is_formula or as_number(tidied) or (not _VALUE.search(clause) and len(clause.split()) <= 3):
+    if _is_formula(clause) or as_number(tidy(clause)):
+        listed = takewhile(lambda line: _is_formula(line) and VALUE.search(line), later if on_next_line else ())
+        return [clause, *(line.strip() for line in listed)]
+    if not VALUE.search(clause) and len(clause.split()) <= 3:
         return [clause]
-    return _chosen(clause)
+    # "Here is how to get the answer:" introduces working, and not the answer.
+    return [] if on_next_line and any(map(VALUE.search, later)) else _chosen(clause, leading=True)
 
 
 def concluded(text: str, question: str) -> tuple[list[str], str]:
     """The answer's parts in a finished reply's last sentence, or nothing and the reason."""
-    found = [s.strip() for s in sentences(re.sub(r"<<[^<>]*>>", "", text[-WINDOW:])) if not _COURTESY.match(s)]
+    found = [sentence.strip() for sentence in sentences(re.sub(r"<<[^<>]*>>", "", text[-WINDOW:]))]
+    while found and phrases.POSTSCRIPT.match(found[-1]) and not VALUE.fullmatch(found[-1]):
+        found.pop()
     if not found:
         return [], "no answer"
     last = found[-1]
     words = " ".join(last.split()).rstrip(".")
-    if last.endswith("?") or _TASK.search(last) or (len(words.split()) > 3 and words in " ".join(question.split())):
+    is_quoted = len(words.split()) > 3 and words in " ".join(question.split())
+    if last.endswith("?") or phrases.TASK.search(last) or is_quoted:
         return [], "repeats or restates the question"
-    if not (parts := _chosen(last)):
-        is_word = len(found) == 1 and len(last.split()) == 1 and not _VALUE.search(last)
-        return ([last.rstrip("!")], "conclusion") if is_word else ([], "no answer")
-    trailing = last[last.replace("**", "  ").rfind(parts[-1]) + len(parts[-1]) :]
-    if not last.rstrip("*").endswith((".", "!")) and (_LOOSE_END.search(last.rstrip("*")) or len(trailing.split()) > 3):
+    if _trails_off(last):
         return [], "cut off before its answer"
-    if (len(found) > 1 and _lists_another(found[-2], last)) or (HEDGE.search(last) and len(parts) == 1):
+    parts = _predicate(last, alone=len(found) == 1) or _chosen(last)
+    if not parts:
+        return [], "no answer"
+    trailing = last.replace("**", "  ").rpartition(parts[-1])[2]
+    if not last.rstrip("*").endswith((".", "!")) and len(trailing.split()) > 3:
+        return [], "cut off before its answer"
+    if (len(found) > 1 and _lists_another(found[-2], last)) or phrases.DOUBT.search(last):
         return [], "several candidates"
     return parts, "conclusion"
 
 
+def trimmed(value: str) -> str:
+    """A match of `VALUE` without the sentence's punctuation."""
+    value = value.rstrip(".,;:!")
+    return value.strip("()") if value.count("(") != value.count(")") and "," not in value else value
+
+
+def _trails_off(sentence: str) -> bool:
+    sentence = sentence.strip().removesuffix("**")
+    return bool(phrases.LOOSE_END.search(sentence[-20:]) or phrases.NEXT_STEP.match(sentence))
+
+
+def _is_formula(text: str) -> bool:
+    return not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2}", re.sub(r"\\text\{[^{}]*\}|\b(?:and|or)\b|pi", "", tidy(text)))
+
+
+def _predicate(sentence: str, alone: bool) -> list[str]:
+    """All that follows the last "is", if that is a formula or one word."""
+    *subject, predicate = _COPULA.split(sentence)
+    predicate = predicate.strip().rstrip(".!").strip("*_ ").rstrip(".")
+    if VALUE.search(predicate):
+        is_sole = subject and not (phrases.HEDGE.search(subject[-1]) and VALUE.search(subject[-1]))
+        return [predicate] if is_sole and _is_formula(predicate) and not phrases.DENIAL.search(subject[-1]) else []
+    return [predicate] if predicate.isalpha() and (subject or alone) and not VALUE.search(sentence) else []
+
+
 def _lists_another(earlier: str, last: str) -> bool:
     """Whether two sentences differ in nothing but one plain number, as the items of a list do."""
-    shapes = {_VALUE.sub("0", sentence).strip(" .,;") for sentence in (earlier, last)}
-    values = [as_number(tidy(value)) for sentence in (earlier, last) for value in _VALUE.findall(sentence)]
+    shapes = {VALUE.sub("0", _LABEL.sub("", sentence)).strip(" .,;") for sentence in (earlier, last)}
+    values = [as_number(tidy(value)) for sentence in (earlier, last) for value in VALUE.findall(sentence)]
     return len(shapes) == 1 and len(values) == 2 and all(values) and values[0] != values[1]
 
 
-def _chosen(sentence: str) -> list[str]:
-    """The value that a sentence asserts, with those listed beside it."""
-    bold = [text for text in re.findall(r"\*\*([^*]+)\*\*", sentence) if _VALUE.search(text)]
-    if len(bold) == 1 and not HEDGE.search(sentence):
-        sentence = bold[0]
-    sentence = sentence.replace("**", "  ")
-    values = [value for value in _VALUE.finditer(sentence) if not _DENIAL.search(sentence[: value.start()][-30:])]
+def _chosen(sentence: str, leading: bool = False) -> list[str]:
+    """The value that a sentence asserts, with those listed beside it. With `leading`, one at its start wins."""
+    hedged = phrases.HEDGE.search(sentence)
+    bold = [text for text in re.findall(r"\*\*([^*]+)\*\*", sentence) if VALUE.search(text)]
+    sentence = bold[0] if len(bold) == 1 and not hedged else sentence.replace("**", "  ")
+
+    def lead(value: re.Match[str]) -> str:
+        return sentence[max(0, value.start() - 30) : value.start()]
+
+    values = [value for value in VALUE.finditer(sentence) if not phrases.DENIAL.search(lead(value))]
     if not values:
         return []
-    results = [value for value in values if "=" in value[0] or sentence[: value.start()].rstrip().endswith("=")]
-    central = results or [value for value in values if not _ASIDE.search(sentence[: value.start()][-30:])] or values
-    first = last = values.index(central[-1])
+    results = [value for value in values if "=" in value[0] or lead(value).rstrip().endswith("=")]
+    central = results or [value for value in values if not phrases.ASIDE.search(lead(value))] or values
+    first = last = 0 if leading and not values[0].start() and not results else values.index(central[-1])
 
     def joined(index: int) -> bool:
         return bool(_SEPARATOR.fullmatch(sentence[values[index].end() : values[index + 1].start()]))
 
-    if HEDGE.search(sentence):
+    if hedged:
         first, last = 0, len(values) - 1
     while first > 0 and joined(first - 1):
         first -= 1
@@ -117,11 +139,4 @@ def _chosen(sentence: str) -> list[str]:
     listed = sentence[values[first].start() : values[last].end()]
     if first < last and len(split_list(tidy(listed))) == 1 and re.match(r"\W*[(\[]", listed):
         return [listed]  # one tuple or interval
-    return [_trimmed(value[0]) for value in values[first : last + 1]]
-
-
-def _trimmed(value: str) -> str:
-    value = value.rstrip(".,;:!")
-    if value.count("(") != value.count(")") and "," not in value:
-        value = value.strip("()")
-    return value
+    return [trimmed(value[0]) for value in values[first : last + 1]]

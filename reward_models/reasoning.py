@@ -2,7 +2,9 @@
 
 import re
 
-REASONING_TAG = re.compile(r"<(/?)(?:think|thinking|reasoning|thought)>|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>")
+REASONING_TAG = re.compile(
+    r"<(/?)(?:think|thinking|reasoning|thought)>|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>", re.IGNORECASE
+)
 
 
 def outside_reasoning(reply: str) -> tuple[str, bool]:

@@ -1,5 +1,6 @@
 """Rewards for the form of a reply, whatever it says."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ class FormatReward:
             closes = [any(tag.groups()) for tag in REASONING_TAG.finditer(reply)]
             if closes != [False, True] or not REASONING_TAG.match(reply):
                 return False
-        return len(extract_answer(reply, truncated, self.format).parts) == 1
+        parts = extract_answer(reply, truncated, self.format).parts
+        return len(parts) == 1 and not re.search(r"\?|\bor\b", parts[0])
 
 
 class LengthPenalty:

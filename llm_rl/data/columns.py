@@ -10,15 +10,14 @@ from typing import Any
 from llm_rl.config import Layout
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Row
+from reward_models.functions import text_of
+from reward_models.math_answers import GOLD_COLUMNS
 
 GoldReader = Callable[[Any], str | None]
 """From an answer column's value to the gold answer, or None where it is unusable."""
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "instruction", "query", "messages", "context_messages")
-ANSWER_NAMES = (
-    "answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "gold",
-    "expected_answer", "reference_answer", "correct_answer", "solution",
-)  # fmt: skip
+ANSWER_NAMES = GOLD_COLUMNS
 
 # Braces after a LaTeX command, as in \boxed{answer}, are text.
 _PLACEHOLDER = re.compile(r"\\[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[A-Za-z_][\w .]*)\}")
@@ -61,8 +60,8 @@ def find_columns(
     finder = _Finder(name, list(dict.fromkeys([*names, *nested])), sample)
     answer = finder.find("answer", layout.answer_column, ANSWER_NAMES, needs_gold, read_gold)
     template = layout.template
-    if template is None and layout.prompt_column is None and {"body", "question"} <= finder.by_canonical.keys():
-        template = "{body} {question}"  # SVAMP
+    if layout.prompt_column is None and {"body", "question"} <= finder.by_canonical.keys():  # SVAMP
+        template = (template or "{prompt}").replace("{prompt}", "{body} {question}")
     if template is None:
         return Columns(finder.find("prompt", layout.prompt_column, PROMPT_NAMES, True, _question), answer)
 
@@ -70,7 +69,7 @@ def find_columns(
         if match["name"] in (None, "prompt"):
             return match[0]
         column = finder.named(match["name"], "Correct data.template: its placeholders are {prompt} and")
-        if column == answer:
+        if column == answer or canonical(column) in ("answer", "solution"):
             raise InputError(f"data.template would show the model its answer. Remove {match[0]} from it.")
         return f"{{{column}}}"
 
@@ -147,6 +146,9 @@ def _as_content(value: Any) -> str | Messages | None:
             value = json.loads(value)
     if isinstance(value, str):
         return value if value.strip() and _is_text(value) else None
+    if isinstance(value, list) and any(isinstance(m, dict) and isinstance(m.get("content"), list) for m in value):
+        with suppress(TypeError, KeyError):  # content in parts; one with an image is left unusable
+            value = [message | {"content": text_of(message)} for message in value]
     if not isinstance(value, list) or not all(map(_is_message, value)):
         return None
     # A conversation that ends with the assistant's reply would show the policy its answer.

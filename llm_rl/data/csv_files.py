@@ -8,14 +8,16 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from llm_rl.data.columns import ANSWER_NAMES, canonical
+from llm_rl.data.columns import PROMPT_NAMES, canonical
 from llm_rl.errors import InputError
 from llm_rl.records import Row
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_ROWS = 20
 _MAX_CELL_CHARACTERS = 1 << 24
-_DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+%?")
+# Semicolons are the mark of a spreadsheet with decimal commas, so there even 1,000 is in doubt.
+_ANY_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+[^\d,]*")
+_DECIMAL_COMMA = re.compile(rf"(?!-?[1-9]\d{{0,2}},\d{{3}}(?!\d)){_ANY_COMMA.pattern}")
 
 
 def csv_rows(text: str, name: str, expected: Collection[str]) -> list[Row]:
@@ -24,22 +26,27 @@ def csv_rows(text: str, name: str, expected: Collection[str]) -> list[Row]:
     separator, skipped = _find_header(text, expected)
     records = islice(_records(text, separator, name), skipped, None)
     header = [cell.strip() for cell in next(records, (0, []))[1]]
+    while header and not header[-1]:
+        header.pop()
     names = [column for column in header if column]
     if repeated := {column for column in names if names.count(column) > 1}:
         raise InputError(f"{name} has two columns named '{min(repeated)}'. Rename one.")
+    answers = [column for column in names if canonical(column) in {*expected} - {*PROMPT_NAMES, "completion"}]
     rows = []
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"{name}, line {line}, has more cells than the header. Put quotes around text that has {separator!r}."
             )
-        if [cell.strip() for cell in cells] == header:
+        if [cell.strip() for cell in cells[: len(header)]] == header:
             continue  # files that were joined end to end
         row = dict.fromkeys(names) | {
             key: cell.strip() or None for key, cell in zip(header, cells, strict=False) if key
         }
-        if separator == ";":
-            _refuse_decimal_comma(row, f"{name}, line {line}")
+        if separator != ",":
+            _refuse_decimal_comma(
+                row, answers, _ANY_COMMA if separator == ";" else _DECIMAL_COMMA, f"{name}, line {line}"
+            )
         rows.append(row)
     for column in names:
         _restore_numbers(rows, column)
@@ -73,9 +80,9 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
     return max(candidates, key=candidates.__getitem__, default=(",", 0))
 
 
-def _refuse_decimal_comma(row: Row, place: str) -> None:
-    for column, cell in row.items():
-        if cell and _DECIMAL_COMMA.fullmatch(cell) and canonical(column) in ANSWER_NAMES:
+def _refuse_decimal_comma(row: Row, answers: list[str], doubtful: re.Pattern[str], place: str) -> None:
+    for column in answers:
+        if (cell := row[column]) and doubtful.fullmatch(cell):
             raise InputError(
                 f"{place}: the comma in the answer '{cell}' could mark decimals, thousands or a list. "
                 "Write 3.5, 1000 or '3, 5'."

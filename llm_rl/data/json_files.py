@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from llm_rl.data.columns import canonical
 from llm_rl.errors import InputError
 from llm_rl.records import Row
 
 _EXAMPLE = '{"prompt": "...", "answer": "..."}'
 
 
-def json_lines_rows(lines: Iterable[str], name: str) -> list[Row]:
+def json_lines_rows(lines: Iterable[str | bytes], name: str) -> list[Row]:
     rows = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -23,7 +24,7 @@ def json_lines_rows(lines: Iterable[str], name: str) -> list[Row]:
         if not isinstance(row, dict):
             raise InputError(f"{name}, line {number}, must be an object such as {_EXAMPLE}.")
         rows.append(row)
-    return rows
+    return _one_spelling(rows)
 
 
 def json_rows(text: str, name: str) -> list[Row]:
@@ -39,7 +40,19 @@ def json_rows(text: str, name: str) -> list[Row]:
         document = lists[0] if len(lists) == 1 else None if lists else [document]
     if not _is_rows(document):
         raise InputError(f"{name} must hold one list of objects such as {_EXAMPLE}.")
-    return document
+    return _one_spelling(document)
+
+
+def _one_spelling(rows: list[Row]) -> list[Row]:
+    """A key that some rows spell `Answer` and others `answer` is one column."""
+    first: dict[str, str] = {}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    renamed = {key: name for key in keys if (name := first.setdefault(canonical(key), key)) != key}
+    for row in rows if renamed else ():
+        for key, name in renamed.items():
+            if key in row and name not in row:
+                row[name] = row.pop(key)
+    return rows
 
 
 def _is_rows(value: Any) -> bool:

@@ -55,7 +55,7 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
             raise InputError(f"arithmetic has no split '{split}'. Set the split of {key} to train or test.")
         return Table(source.name, arithmetic_rows(split))
     if source.name == "-":
-        return Table("standard input", json_lines_rows(sys.stdin, "standard input"))
+        return Table("standard input", json_lines_rows(sys.stdin.buffer, "standard input"))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
         if source.config or source.split:

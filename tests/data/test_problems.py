@@ -27,6 +27,9 @@ SOLVED = r"So it is $\boxed{7}$."
         pytest.param({"messages": [*CHAT, {"role": "assistant", "content": "7"}], "answer": 7}, CHAT, "7", id="OpenAI"),
         pytest.param({"prompt": CHAT, "solution": r"$\frac{1}{2}$"}, CHAT, r"\frac{1}{2}", id="TRL"),
         pytest.param({"Body": "B.", "Question": "Q?", "Equation": "3+4", "Answer": 7.0}, "B. Q?", "7", id="SVAMP"),
+        pytest.param(
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q?"}]}], "answer": 7}, CHAT, "7", id="parts"
+        ),
         pytest.param({"prompt": "Solve: Q?", "question": "Q?", "answer": 0}, "Solve: Q?", "0", id="wrapped"),
         pytest.param({" Question": "Q?", "FINAL ANSWER ": "7", "answer": None}, "Q?", "7", id="padded"),
     ],
@@ -59,6 +62,11 @@ def test_a_template_fills_in_columns_once_and_leaves_latex_alone():
     first, second = from_rows(rows, template=r"{prompt} ({level}) \boxed{answer} {}")
     assert first.content == r"{level} (3) \boxed{answer} {}"
     assert second.content == [{"role": "user", "content": r"Q? (4) \boxed{answer} {}"}]
+
+
+def test_a_template_keeps_both_halves_of_a_svamp_problem():
+    (prompt,) = from_rows([{"Body": "B.", "Question": "Q?", "Answer": 7}], template="{prompt} Box it.")
+    assert prompt.content == "B. Q? Box it."
 
 
 def test_unusable_rows_and_repeats_are_counted_and_named(caplog):

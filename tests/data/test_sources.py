@@ -46,7 +46,7 @@ def test_arithmetic_is_right_and_its_splits_share_no_problem_in_either_order():
     [
         ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
         ("a.JSONL", "\r\n \r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
-        ("a.jsonl", "\n".join(map(json.dumps, [*ROWS[:-1], {"question": "n", "answer": 7}]))),
+        ("a.jsonl", "\n".join(map(json.dumps, [*ROWS[:-1], {"Question": "n", "Answer": 7}]))),
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.json", "\n".join(map(json.dumps, ROWS))),
@@ -95,6 +95,8 @@ def test_other_columns_of_a_spreadsheet_are_numbers_where_that_loses_nothing(tmp
         ("a.csv", b"question,answer\nAdd 1, 2,3\n", "line 2, has more cells"),
         ("a.csv", b'question,answer\na,1\n"open,2\nb,3\n', "line 3, has a stray or unclosed quote"),
         ("a.csv", b"question;answer\nHalf of 7?;3,5\n", "line 2: the comma in the answer '3,5'"),
+        ("a.tsv", b"question\tanswer\nHow long?\t3,5 cm\n", "the comma in the answer"),
+        ("a.csv", b"question,answer,\nWhat is 1,000 + 1,1001\n", "line 2, has more cells"),
         ("a.csv", b"question,answer,answer\na,1,2\n", "two columns named 'answer'"),
         ("a.csv", b"", "has no rows"),
         ("a.parquet", b"text", "Cannot load"),

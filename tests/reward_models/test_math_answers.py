@@ -91,12 +91,22 @@ def test_a_reply_that_was_cut_off_counts_only_for_an_answer_that_it_had_finished
         (r"Simplify $\sqrt{50}$.", r"\boxed{\sqrt{50}}", r"5\sqrt{2}"),
         ("Expand $(x+2)(x+5)$.", r"\boxed{(x + 2)(x + 5)}", "x^2+7x+10"),
         ("What is 84/12?", "84/12", "7"),
+        ("What is 84 divided by 12?", r"\boxed{\frac{84}{12}}", "7"),
+        ("Compute $17^2$.", r"\boxed{17^2}", "289"),
         ("A baker puts 36 rolls into 6 bags. He keeps 6 rolls. How many are in a bag?", "He keeps 6 rolls.", "6"),
     ],
 )
 def test_with_the_question_more_echoes_are_caught(question, reply, gold):
     assert math_reward([reply], prompts=[question], answer=[gold]) == [0]
     assert math_reward([rf"\boxed{{{gold}}}"], prompts=[question], answer=[gold]) == [1]
+
+
+def test_an_answer_that_is_only_part_of_the_question_is_no_echo():
+    assert grade(r"\boxed{x+1}", "1+x", question="Simplify (x^2+2x+1)/(x+1).").reward == 1
+
+
+def test_it_finds_the_gold_in_other_trainers_columns():
+    assert math_reward(["7"], Answer=["007"]) == math_reward(["7"], reward_model=[{"ground_truth": 7}]) == [1]
 
 
 def test_a_recipe_can_require_one_format():
@@ -124,7 +134,20 @@ def test_a_recipe_can_require_one_format():
         *[(text, text) for text in ("025", "1/2", "1e3", "Yes")],
         *[
             (bad, None)
-            for bad in ("", " ", None, float("nan"), "proof", "notfound", "2-Jan", "#DIV/0!", r"\frac{1}{", {})
+            for bad in (
+                "",
+                " ",
+                None,
+                float("nan"),
+                "proof",
+                "notfound",
+                "2-Jan",
+                "1/2/2024",
+                "Thus $x=3$ is it.",
+                "#DIV/0!",
+                r"\frac{1}{",
+                {},
+            )
         ],
         ("We induct on n and the claim follows from the lemma above.", None),
     ],
