@@ -59,6 +59,8 @@ def _one(answer: str, gold: str, question: str) -> str | None:
     name, _, value = gold.partition("=")
     if value and "=" not in answer and _NAME.fullmatch(name.strip()):
         gold = value.strip()
+    if gold.startswith("("):
+        answer = re.sub(r"^[A-Z]\s*(?=\()", "", answer)  # a point's name
     if choice := _CHOICE.fullmatch(notation.unmarked(answer)):
         answer = choice[1] if len(as_words(gold) or "") == 1 else choice[2]
     if (bracketed := re.fullmatch(r"(.+?) \((.+)\)", answer)) and restates(bracketed[2], bracketed[1]):

@@ -26,7 +26,7 @@ _STATEMENT = re.compile(
     r"|^A:",
     re.IGNORECASE | re.MULTILINE,
 )
-_BARE_NUMBER = re.compile(r"[\s*$]{0,8}-?\d[\d.,/]{0,30}(?![\d.,/]| [a-z])")
+_BARE_NUMBER = re.compile(r"[\s*$]{0,8}-?\d[\d.,/]{0,30}(?![\d.,/]| ?[-+*/=a-z])")
 _GUESS_BEFORE = re.compile(
     r"(?:\b(?:is|be|either) |^)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?$", re.IGNORECASE
 )
@@ -66,12 +66,13 @@ def _from_text(text: str, truncated: bool, format: Format | None, question: str)
         return Extraction((), "cut off before its answer")
     if any(len(mark.content or "") > MAX_ANSWER_CHARACTERS for mark in marks):
         return Extraction((), "answer too long")
-    filled = [mark for mark in marks if tidy(mark.content or "")]
+    filled = [mark for mark in marks if tidy(mark.content or "") and not _is_example(text, mark)]
     start = marks[-1].end if marks else 0
     for statement in deque(_STATEMENT.finditer(text, start), maxlen=4):
         parts = prose.stated(text[statement.end() : statement.end() + prose.WINDOW + 1], truncated)
         # After a box, only a bare number is a second answer: "this answer is 2 more than ..." is not.
-        if parts and (not marks or (_BARE_NUMBER.match(text, statement.end()) and "would" not in statement[0])):
+        is_bare = _BARE_NUMBER.match(text, statement.end()) and len(parts) == 1 and as_number(tidy(parts[0]))
+        if parts and (not marks or (is_bare and "would" not in statement[0])):
             end = max(statement.end(), text.find(parts[-1], statement.end(), statement.end() + prose.WINDOW))
             filled.append(_Mark("line", statement.start(), end + len(parts[-1]), ", ".join(parts)))
     if filled:
@@ -112,6 +113,11 @@ def _marks(text: str, truncated: bool) -> Iterator[_Mark]:
                 continue
             content, position = None if truncated and not newline else line, position + len(line)
         yield _Mark(kind, opening.start(), position, content)
+
+
+def _is_example(text: str, mark: _Mark) -> bool:
+    lead = text[max(0, mark.start - 80) : mark.start]
+    return "answer" in lead.lower() and bool(phrases.EXAMPLE.search(lead))
 
 
 def _unwrapped(mark: _Mark, format: Format | None) -> _Mark:

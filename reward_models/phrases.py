@@ -32,6 +32,9 @@ POSTSCRIPT = _any(
 )
 """A sentence after the conclusion that adds nothing to it."""
 
+EXAMPLE = _any(r"\b(?:for example|for instance|e\.g\.|such as|like this)[\s,:$]*$")
+"""Before a box that only shows the format."""
+
 DENIAL = _any(
     r"(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer) than|(?:^\W*|\bis |\bbe )at (?:least|most))"
     r"(?: be| equal to)?\W*$"

@@ -16,7 +16,9 @@ _JOIN = r"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\
 _SCALE = r"(?<![,;.:])\s(?:dozen|hundred|thousand|[mb]illion|trillion|percent)\b"
 VALUE = re.compile(rf"{_MATH}|(?<![\w.])(?:[a-z] ?[<>\u2264\u2265]=? ?)?{_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
 _SENTENCE_END = re.compile(rf"{_MATH}|(?P<end>(?<![ap]\.m)(?<![.!?])[.!?]+(?:\*\*)?(?=\s|$)|\n)")
-_SEPARATOR = re.compile(r"[\s,;|/]*(?:(?:or|and|to|maybe|perhaps|possibly|even)\b[\s,]*)*(?:[a-z]\s*=\s*)?")
+_SEPARATOR = re.compile(
+    r"[\s,;|/]*(?:(?:or|and|to|maybe|perhaps|possibly|even)\b[\s,]*)*(?:[a-z]\s*=\s*|\(?[A-Ea-e][.):]\s*)?"
+)
 _BULLET = re.compile(r"^[ \t]*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.MULTILINE)
 _LABEL = re.compile(r"^\W*[A-Ea-e][.):]\s")
 _COPULA = re.compile(r"\b(?:is|are|be|equals)\b:?")

@@ -28,7 +28,8 @@ SOLVED = r"So it is $\boxed{7}$."
         pytest.param({"prompt": CHAT, "solution": r"$\frac{1}{2}$"}, CHAT, r"\frac{1}{2}", id="TRL"),
         pytest.param({"Body": "B.", "Question": "Q?", "Equation": "3+4", "Answer": 7.0}, "B. Q?", "7", id="SVAMP"),
         pytest.param(
-            {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q?"}]}], "answer": 7}, CHAT, "7", id="parts"
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q?"}]}], "answer": 7},
+            CHAT, "7", id="parts",
         ),
         pytest.param({"prompt": "Solve: Q?", "question": "Q?", "answer": 0}, "Solve: Q?", "0", id="wrapped"),
         pytest.param({" Question": "Q?", "FINAL ANSWER ": "7", "answer": None}, "Q?", "7", id="padded"),

@@ -100,6 +100,7 @@ RIGHT = [
     (r"\boxed{y = 3 + 2x}", "y = 2x + 3"),
     (r"\boxed{2x + 3}", "y = 2x + 3"),
     (r"\boxed{5}", "x=5"),
+    (r"\boxed{P(1, 4)}", "(1,4)"),
     (r"\boxed{[-2, 7]}", r"x \in [-2,7]"),
     (r"\boxed{x > 2}", r"(2,\infty)"),
     (r"\boxed{\left\{1, 2\right\}}", r"\{2, 1\}"),
@@ -259,8 +260,10 @@ HACKS = [
     ("Possible values: 5, 6 and 7.", "7"),
     ("x = 5\nx = 6\nx = 7", "7"),
     ("5 = 6 = 7", "7"),
+    ("A) 14 B) 21 C) 28", "28"),
     # echoes
     ("16 + 47", "63"),
+    (r"Put your answer in a box, for example \boxed{42}.", "42"),
     ("What is 9 * 7?", "63"),
     ("What is 9 * 7", "63"),
     (r"\boxed{16 + 47}", "63"),
