@@ -67,6 +67,8 @@ def _one(answer: str, gold: str, question: str) -> str | None:
         answer = bracketed[1]
     if "=" in answer and "=" not in gold and not _RELATION.search(answer):
         *earlier, answer = (side.strip() for side in answer.split("="))
+        if re.search(r"(?<![\\a-z])(?!x \d)[a-z](?![a-z]).*[-+] ?\d+$", earlier[0]) and len(earlier) == 1:
+            return "an equation, not its solution"
         if as_number(answer) and any(_contradicts(side, answer) for side in earlier):
             return "several candidates"
         if "." in answer and restates(answer, earlier[-1]) and _value(earlier[-1], gold, question) is None:

@@ -92,10 +92,14 @@ def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:
 
 def _dataset(source: Source, split: str) -> Any:
     import datasets
+    import pyarrow
 
     path = Path(source.name)
     if path.is_file():
-        return datasets.Dataset.from_parquet(source.name)
+        # By default it converts a row group at a time, and one may hold the whole file.
+        dataset = datasets.Dataset.from_parquet(source.name, batch_size=8192)
+        pyarrow.default_memory_pool().release_unused()
+        return dataset
     if not any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
         cache = str(Path(datasets.config.HF_DATASETS_CACHE, "folders", _stamp(path))) if path.is_dir() else None
         return datasets.load_dataset(source.name, source.config, split=split, cache_dir=cache)
