@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from llm_rl.records import Row
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult
+from reward_models.functions import text_of
 
 _SAMPLE_REPLIES = 3
 _REPLY_CHARACTERS = 200
@@ -66,8 +67,7 @@ def closing_report(result: TrainingResult) -> str:
         folder = RunFolder(result.run_dir)
         replies = [{row["group"]: row for row in folder.read(f"rollouts/eval-{e['step']}")} for e in (first, last)]
         for before, after in list(zip(replies[0].values(), replies[1].values(), strict=False))[:_SAMPLE_REPLIES]:
-            prompt = after["prompt"] if isinstance(after["prompt"], str) else after["prompt"][-1]["content"]
-            lines += [_quote(prompt), _reply("before", before), _reply("after", after), ""]
+            lines += [_quote(text_of(after["prompt"])), _reply("before", before), _reply("after", after), ""]
     return "\n".join([*lines, f"Model: {result.checkpoint}", f"Logs:  {result.run_dir}"])
 
 

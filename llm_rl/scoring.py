@@ -11,7 +11,7 @@ from llm_rl.errors import briefly
 from llm_rl.records import Completion, Group, Prompt, Row, ScoredGroup
 from llm_rl.rewards import Reward
 from reward_models import RewardError
-from reward_models.functions import accepted_arguments, call_reward
+from reward_models.functions import accepted_arguments, as_messages, call_reward
 from reward_models.reasoning import REASONING_TAG, outside_reasoning
 
 _HOPELESS_AFTER_GROUPS = 4
@@ -64,7 +64,7 @@ class Grader:
         ]
 
     def _replies(self, group: Group) -> list[_Reply]:
-        _, opened = outside_reasoning(self._decode(group.prompt.token_ids[-_PROMPT_TAIL_TOKENS:], after_turn=True))
+        opened = self._opens_reasoning(group.prompt)
         return [
             _Reply(group.prompt, c, self._decode(c.token_ids if c.truncated else c.token_ids[:-1]), opened)
             for c in group.completions
@@ -76,10 +76,13 @@ class Grader:
         added = self.tokenizer.added_tokens_decoder.items()
         return {index for index, token in added if token.special and not REASONING_TAG.fullmatch(token.content)}
 
-    def _decode(self, token_ids: list[int], after_turn: bool = False) -> str:
-        if after_turn:  # a tag in the user's own words opens nothing
-            boundaries = [place for place, token in enumerate(token_ids) if token in self._hidden_ids]
-            token_ids = token_ids[max(boundaries, default=0) :]
+    def _opens_reasoning(self, prompt: Prompt) -> bool:
+        """Looks only past the last special token: a tag in the user's own words opens nothing."""
+        tail = prompt.token_ids[-_PROMPT_TAIL_TOKENS:]
+        boundaries = [place for place, token in enumerate(tail) if token in self._hidden_ids]
+        return outside_reasoning(self._decode(tail[max(boundaries, default=0) :]))[1]
+
+    def _decode(self, token_ids: list[int]) -> str:
         shown = [token for token in token_ids if token not in self._hidden_ids]
         return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
@@ -143,8 +146,8 @@ class Grader:
     def _turns(self, reward: Reward, reply: _Reply) -> tuple[Any, Any]:
         content = copy.deepcopy(reply.prompt.content)
         text = f"<think>{reply.text}" if reply.starts_in_reasoning and reward.parses_replies else reply.text
-        if isinstance(content, str) and reward.name in self._wants_messages:
-            content = [{"role": "user", "content": content}]
+        if reward.name in self._wants_messages:
+            content = as_messages(content)
         return content, text if isinstance(content, str) else [{"role": "assistant", "content": text}]
 
     def _total(self, reply: _Reply) -> float | None:

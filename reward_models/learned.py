@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from reward_models.functions import RewardError, text_of
+from reward_models.functions import RewardError, as_messages, text_of
 
 _BATCH_TOKENS = 8192
 _MAX_TOKENS = 8192
@@ -58,7 +58,7 @@ class LearnedReward:
         options = {"truncation": True, "max_length": self._max_tokens}
         if not self._tokenizer.chat_template:
             return self._tokenizer(text_of(prompt), reply, **options)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         text = self._tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": reply}], tokenize=False)
         return self._tokenizer(text, add_special_tokens=False, **options)
 

@@ -39,7 +39,7 @@ class Columns:
         content = _as_content(value_at(row, self.prompt))
         if self.template is None or (self.prompt and content is None):
             return content
-        own = content[-1]["content"] if isinstance(content, list) else content
+        own = content and text_of(content)
         values = {name: own if name == "prompt" else value_at(row, name) for name in _placeholders(self.template)}
         if None in values.values():
             return None
@@ -109,9 +109,9 @@ class _Finder:
         present = [name for candidate in known for name in self.by_canonical.get(candidate, [])]
         if not present and required:
             raise InputError(f"{self._source} has no {role} column. {fix} one of: {', '.join(self._names)}.")
-        values = {name: [read(value_at(row, name)) for row in self._sample] for name in present}
         if not present:
             return None
+        values = {name: [read(value_at(row, name)) for row in self._sample] for name in present}
         first, *others = [name for name in present if any(values[name])] or present
         # A worked solution beside a bare answer is no rival to it.
         rivals = [
@@ -136,8 +136,7 @@ def _placeholders(template: str) -> list[str]:
 
 
 def _question(value: Any) -> str | None:
-    content = _as_content(value)
-    return (content[-1]["content"] if isinstance(content, list) else content or "").strip() or None
+    return text_of(_as_content(value) or "").strip() or None
 
 
 def _as_content(value: Any) -> str | Messages | None:

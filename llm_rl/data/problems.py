@@ -14,6 +14,7 @@ from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, GoldReader,
 from llm_rl.data.sources import Table, open_table
 from llm_rl.errors import InputError
 from llm_rl.records import Prompt
+from reward_models.functions import as_messages
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def scan(table: Table, layout: Layout, read_gold: GoldReader, needs_gold: bool |
         elif needs_gold and read_gold(value_at(row, columns.answer)) is None:
             dropped[no_gold].append(number + 1)
         else:
-            messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+            messages = as_messages(content)
             shapes.setdefault(tuple([message["role"] for message in messages]), len(entries) // 3)
             asked = " ".join([message["content"] for message in messages if message["role"] != "system"])
             repeat_key = hashlib.blake2b(" ".join(asked.split()).encode(), digest_size=8).digest()

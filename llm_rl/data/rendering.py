@@ -11,6 +11,7 @@ from llm_rl.config import DataConfig
 from llm_rl.data.problems import Problems
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Prompt
+from reward_models.functions import as_messages
 
 _MEASURED_PROMPTS = 2048
 _BATCH = 256
@@ -18,7 +19,7 @@ _SLACK_TOKENS = 8
 
 
 def with_system_prompt(content: str | Messages, system_prompt: str | None) -> Messages:
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    messages = as_messages(content)
     if system_prompt and messages[0]["role"] != "system":
         return [{"role": "system", "content": system_prompt}, *messages]
     return messages
