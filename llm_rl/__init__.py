@@ -35,9 +35,7 @@ def train(
 
     from llm_rl.job import prepare_job
     from llm_rl.loop import run_job
-    from reward_models import RewardError
+    from llm_rl.rewards import reward_errors_as_input
 
-    try:
+    with reward_errors_as_input():
         return run_job(prepare_job(loaded, [rewards] if callable(rewards) else rewards, dataset, eval_dataset))
-    except RewardError as error:
-        raise InputError(str(error)) from error

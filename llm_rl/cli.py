@@ -3,12 +3,17 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import llm_rl
+from llm_rl.errors import Interrupted
+
+if TYPE_CHECKING:
+    from llm_rl.config import Recipe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (llm_rl.InputError, llm_rl.TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, llm_rl.InputError) else 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return 128 + (interrupt.args[0] if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:  # as in `llm-rl data ... | head`
         return 141
     return 0
@@ -44,12 +49,36 @@ def _train(arguments: argparse.Namespace) -> Iterable[str]:
     try:
         result = llm_rl.train(arguments.recipe, arguments.overrides)
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the newest checkpoint.", file=sys.stderr)
+        logging.getLogger("llm_rl").info("Interrupted. The same command resumes from the newest checkpoint.")
         raise
 
     from llm_rl.display import closing_report
 
     return [closing_report(result)]
+
+
+def _check(arguments: argparse.Namespace) -> Iterable[str]:
+    recipe = _recipe(arguments)
+
+    from llm_rl.checking import check_recipe
+    from llm_rl.rewards import reward_errors_as_input
+
+    with reward_errors_as_input():
+        yield from check_recipe(recipe, arguments.config_file, arguments.num_processes, arguments.gpu_memory)
+
+
+def _sampler(arguments: argparse.Namespace) -> Iterable[str]:
+    recipe = _recipe(arguments)
+
+    from llm_rl.sampling.servers.command import become_server
+
+    become_server(recipe, arguments.host, arguments.port)
+
+
+def _recipe(arguments: argparse.Namespace) -> "Recipe":
+    from llm_rl.recipe import load_recipe
+
+    return load_recipe(arguments.recipe, arguments.overrides)
 
 
 def _grade(arguments: argparse.Namespace) -> Iterable[str]:
@@ -79,9 +108,33 @@ def _parser() -> argparse.ArgumentParser:
         description="Train a model. The same command again resumes from the newest checkpoint.",
         epilog="example: llm-rl train quickstart run.steps=10 'model.lora={rank: 16}'",
     )
-    train.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
-    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="the value is YAML")
     train.set_defaults(command=_train)
+
+    check = commands.add_parser(
+        "check",
+        help="validate a run and estimate its memory, loading no weights",
+        description="Check the recipe, data, rewards and launch config, show a prompt, and estimate memory.",
+        epilog="example: llm-rl check math-7b --config_file launch/multi-node.yaml --gpu-memory 80",
+    )
+    check.add_argument("--config_file", "--config-file", metavar="FILE", help="as for accelerate launch")
+    check.add_argument("--num_processes", "--num-processes", type=_count, metavar="N", help="as for accelerate launch")
+    check.add_argument("--gpu-memory", type=float, metavar="GIB", help="estimate for such GPUs, not for this machine")
+    check.set_defaults(command=_check)
+
+    sampler = commands.add_parser(
+        "sampler",
+        help="start a vLLM server for a run to sample from",
+        description="Start the vLLM server that a recipe needs. "
+        "To listen beyond loopback, set LLM_RL_SAMPLER_KEY here and for the trainer.",
+        epilog="example: CUDA_VISIBLE_DEVICES=1 llm-rl sampler gsm8k-spo",
+    )
+    sampler.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    sampler.add_argument("--port", type=_count, default=8000, help="default: %(default)s")
+    sampler.set_defaults(command=_sampler)
+
+    for command in (train, check, sampler):
+        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
+        command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="the value is YAML")
 
     grade = commands.add_parser(
         "grade",

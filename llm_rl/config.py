@@ -2,8 +2,18 @@
 
 import os
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapSerializer, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WrapSerializer,
+    model_serializer,
+    model_validator,
+)
 
 Location = Annotated[
     str,
@@ -124,6 +134,22 @@ RewardConfig = Annotated[
 ]
 
 
+def _server_url(address: str) -> str:
+    url = address if "://" in address else f"http://{address}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+        raise ValueError("must be an address such as node-3:8000, with no user or password")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+Servers = Annotated[
+    list[Annotated[str, AfterValidator(_server_url)]],
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+    AfterValidator(lambda urls: list(dict.fromkeys(urls))),
+    Field(min_length=1, max_length=1024),
+]
+
+
 class SamplingConfig(Section):
     backend: Literal["auto", "vllm", "server", "embedded"] = "auto"
     prompts_per_step: Annotated[int, Field(ge=1, le=65_536)] = 16
@@ -132,6 +158,12 @@ class SamplingConfig(Section):
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0  # the range that vLLM honours
     memory_share: Share = 0.3
     max_gap: Positive = 0.1
+    drop_flat: str | None = None
+    max_refills: Annotated[int, Field(ge=0, le=100)] = 3
+    tensor_parallel: Count = 1
+    servers: Servers | None = None
+    max_staleness: Annotated[int, Field(ge=0, le=16)] = 2
+    transfer: Literal["files", "nccl"] = "files"
 
 
 class ClipLoss(Section):
@@ -210,7 +242,10 @@ class RunConfig(Section):
     steps: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     save_every: Annotated[int, Field(ge=0)] = 50
+    save_minutes: NonNegative = 60.0
+    keep_checkpoints: Count = 2
     eval_every: Annotated[int, Field(ge=0)] = 50
+    patience_seconds: Annotated[float, Field(ge=1)] = 300.0
 
 
 class Recipe(Section):

@@ -37,7 +37,8 @@ class ProgressDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
-    def show_step(self, row: Row) -> None:
+    def show_step(self, row: Row, last_step: int) -> None:
+        self._last_step = last_step
         step, now = row["step"], time.monotonic()
         self._started = self._started or now - row["step_seconds"]
         left = (now - self._started) / (step - self._first_step) * (self._last_step - step)
@@ -47,7 +48,7 @@ class ProgressDisplay:
             f"{timedelta(seconds=round(left))} left"
             + (f"  ({row['skipped_steps']} non-finite updates skipped)" if row["skipped_steps"] else "")
         )
-        self._bar.update(self._task, completed=step)
+        self._bar.update(self._task, completed=step, total=last_step)
 
     def show_evaluation(self, row: Row) -> None:
         self._console.print(
@@ -76,9 +77,13 @@ def _reply(label: str, row: Row) -> str:
     return f"  {label:<6} (reward {_figure(row['reward'], 'g')}): {_quote(row['completion'])}{ending}"
 
 
+def printable(text: str) -> str:
+    """With no character that a terminal would act on."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def _quote(text: str) -> str:
-    """On one line, and with no character that a terminal would act on."""
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    line = printable(" ".join(text.split()))
     half = _REPLY_CHARACTERS // 2
     return line if len(line) <= _REPLY_CHARACTERS else f"{line[:half]} ... {line[-half:]}"
 

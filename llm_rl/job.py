@@ -42,19 +42,22 @@ class Job:
     def _order(self) -> PromptOrder:
         return PromptOrder([len(p) for p in self.train], [p.weight for p in self.train], self.recipe.run.seed)
 
-    def train_prompts(self, position: int, count: int) -> list[Prompt]:
-        return self.renderer.tokenised(
-            [self.train[source][index] for source, index in self._order.take(position, count)]
-        )
+    def train_prompts(self, positions: Iterable[int]) -> list[Prompt]:
+        rows = (row for position in positions for row in self._order.take(position, 1))
+        return self.renderer.tokenised([self.train[source][index] for source, index in rows])
 
-    def last_step(self, step: int, prompts_seen: int) -> int:
+    def last_step(self, step: int, prompts_used: int) -> int:
         """Where a run that has come this far ends: at `run.steps` or after `data.passes`, whichever is first."""
         steps, passes = self.recipe.run.steps, self.recipe.data.passes
         if steps and not passes:
             return steps
-        prompts_left = (passes or 1) * self.train_size - prompts_seen
+        prompts_left = (passes or 1) * self.train_size - prompts_used
         by_passes = step + math.ceil(prompts_left / self.recipe.sampling.prompts_per_step)
         return min(by_passes, steps or by_passes)
+
+    def evaluates_after(self, step: int, last_step: int) -> bool:
+        every = self.recipe.run.eval_every
+        return bool(every and self.eval_prompts) and (step % every == 0 or step >= last_step)
 
     def identity(self) -> dict[str, Any]:
         """What makes this run this run. A folder with another identity is never resumed."""
@@ -85,6 +88,8 @@ def prepare_job(
     if dataset is None and not data.train:
         raise InputError("The recipe needs data.train: a data file, a hub dataset, or arithmetic.")
     built = build_rewards(rewards or recipe.rewards, recipe.sampling.max_new_tokens)
+    if recipe.sampling.drop_flat not in (None, *(names := [reward.name for reward in built])):
+        raise InputError(f"sampling.drop_flat must name one of the run's rewards: {', '.join(names)}.")
     needs_gold = any(reward.needs_gold for reward in built)
 
     def load(rows: Rows | None, argument: str, sources: list[Source], key: str, split: str) -> list[Problems]:
@@ -108,8 +113,8 @@ def prepare_job(
         train, held_out = hold_out(train, data.holdout)
     eval_prompts = renderer.tokenised(evaluation_prompts(held_out, train, recipe.evaluation.limit))
 
-    names = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
-    grader = Grader(built, model.tokenizer, list(names))
+    columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
+    grader = Grader(built, model.tokenizer, list(columns))
     grader.check_signatures(train[0][0])
     return Job(recipe, model, grader, renderer, train, held_out, eval_prompts, longest + recipe.sampling.max_new_tokens)
 

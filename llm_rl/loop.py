@@ -2,154 +2,200 @@
 
 import logging
 import time
-from collections import deque
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from functools import partial
 
-from transformers import TrainerState
-
+from llm_rl import interrupts
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.display import ProgressDisplay
 from llm_rl.errors import TrainingError
 from llm_rl.evaluation.held_out import evaluation_requests, evaluation_summary
+from llm_rl.feed import Batch, Feed
 from llm_rl.health import Health
 from llm_rl.job import Job
 from llm_rl.learner.engine import STATE_KINDS
-from llm_rl.learner.memory import should_recompute
 from llm_rl.learner.schedule import learning_rate
 from llm_rl.learner.update import Learner
-from llm_rl.learner.zero import wants_deepspeed
+from llm_rl.memory import explaining_out_of_memory, fitted_recipe
 from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
-from llm_rl.records import Row, ScoredGroup, rollouts_of
-from llm_rl.runs.checkpoints import Progress, read_progress, read_state, write_checkpoint
+from llm_rl.records import Row, rollouts_of
+from llm_rl.runs.checkpoints import Progress, keep_newest, resume_point, state_reader, write_checkpoint
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult, read_result
 from llm_rl.runs.rows import rollout_rows, training_summary
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.gap import check_sampler_gap
-from llm_rl.sampling.protocol import Request, Sampler, derive_seed
+from llm_rl.server_feed import ServerFeed
+from llm_rl.watchdog import watching_ranks
 
 log = logging.getLogger(__name__)
 
 
 def run_job(job: Job) -> TrainingResult:
-    """Starts the run, or resumes it from its newest checkpoint."""
-    recipe, ranks = job.recipe, Ranks.join()
-    sharded, backend = wants_deepspeed(ranks), choose_backend(recipe, job.model, ranks)
-    folder, identity = RunFolder(recipe.run.dir), job.identity()
+    """Starts the run, or resumes it from its newest whole checkpoint."""
+    ranks, folder, identity = Ranks.join(), RunFolder(job.recipe.run.dir), job.identity()
+    backend = choose_backend(job.recipe, job.model, ranks)
     with ExitStack() as stack:
+        stack.enter_context(watching_ranks(ranks, job.recipe.run.patience_seconds))
         stack.callback(folder.release)
         ranks.on_main(lambda: folder.claim(identity))
-        saved = ranks.on_main(folder.checkpoint_steps)
-        progress = read_progress(folder.checkpoint_path(saved[-1])) if saved else Progress()
-        last_step = job.last_step(progress.step, progress.prompts_seen)
-        if progress.step >= last_step:
+        progress = ranks.on_main(lambda: resume_point(folder))
+        last_step = job.last_step(progress.step, progress.prompts_used)
+        evaluated = progress.step > 0 and ranks.on_main(lambda: folder.has_evaluation(progress.step))
+        if progress.step >= last_step and (evaluated or not job.evaluates_after(progress.step, last_step)):
             log.info("%s has finished %d steps. Raise run.steps to train further.", folder.path, progress.step)
-            return read_result(folder)
+            return ranks.on_main(lambda: read_result(folder))
 
-        policy = load_policy(job.model, recipe, ranks)
-        if should_recompute(recipe.memory, policy, ranks, job.longest_rollout):
-            policy.recompute_activations()
-        sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, job.longest_rollout)))
-        learner = Learner(policy, recipe, ranks)
-        if saved:
-            learner.restore(partial(read_state, folder.checkpoint_path(progress.step)), progress.optimizer_steps)
-        ranks.on_main(lambda: folder.begin(recipe, identity, progress.step))
+        recipe = fitted_recipe(job, backend, ranks)
+        with explaining_out_of_memory("loading", recipe):
+            policy = load_policy(job.model, recipe, ranks)
+            if recipe.memory.activation_checkpointing:
+                policy.recompute_activations()
+            sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, job.longest_rollout)))
+            learner = Learner(policy, recipe, ranks)
+            if progress.step:
+                learner.restore(state_reader(folder.checkpoint_path(progress.step)), progress.optimizer_steps)
+        ranks.on_main(lambda: folder.begin(job.recipe, identity, progress.step))
         log.info(
             "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
-            "Resuming with" if saved else "Training", progress.step + 1, last_step, job.train_size,
+            "Resuming with" if progress.step else "Training", progress.step + 1, last_step, job.train_size,
             ranks.device.type, str(policy.model.dtype).removeprefix("torch."), backend,
-            f", ZeRO-2 on {ranks.size} ranks" if sharded else "",
+            f", {ranks.sharding} on {ranks.size} ranks" if ranks.sharding.stage else "",
         )  # fmt: skip
+        feed = (ServerFeed if backend == "server" else Feed)(job, ranks, sampler, policy.weights, progress)
         display = stack.enter_context(ProgressDisplay(progress.step, last_step, visible=ranks.is_main))
-        Loop(job, ranks, folder, learner, sampler, display).run(progress, last_step)
+        with interrupts.deferring_signals():
+            Loop(job, ranks, folder, learner, feed, display, progress).run(evaluated)
         return ranks.on_main(lambda: read_result(folder))
 
 
 class Loop:
     def __init__(
-        self, job: Job, ranks: Ranks, folder: RunFolder, learner: Learner, sampler: Sampler, display: ProgressDisplay
+        self,
+        job: Job,
+        ranks: Ranks,
+        folder: RunFolder,
+        learner: Learner,
+        feed: Feed,
+        display: ProgressDisplay,
+        progress: Progress,
     ) -> None:
         self.job, self.recipe, self.ranks, self.folder = job, job.recipe, ranks, folder
-        self.learner, self.sampler, self.display = learner, sampler, display
-        self.health = Health()
-        self.state = TrainerState()  # what reward functions written for TRL are shown
+        self.learner, self.feed, self.display, self.health = learner, feed, display, Health()
+        self.progress, self.saved_step, self.saved_at = progress, progress.step, time.monotonic()
 
-    def run(self, progress: Progress, last_step: int) -> None:
-        config = self.recipe.run
-        evaluates = bool(config.eval_every and self.job.eval_prompts)
-        self.state.max_steps = last_step
-        self.advance_to(progress)
-        self.sync(progress.step)
-        if evaluates and progress.step == 0:
-            self.evaluate(0)
-        for step in range(progress.step + 1, last_step + 1):
-            row = self.step(step, progress.prompts_seen, learning_rate(self.recipe, step, last_step))
-            prompts_seen = progress.prompts_seen + self.recipe.sampling.prompts_per_step
-            self.advance_to(progress := Progress(step, prompts_seen, self.learner.optimizer_steps))
-            if reason := self.health.reason_to_stop(row, is_last=step == last_step):
-                self.save(progress)
-                raise TrainingError(f"{reason}\nStep {step} is saved, and the same command goes on from there.")
-            if evaluates and (step % config.eval_every == 0 or step == last_step):
-                self.evaluate(step)
-            if (config.save_every and step % config.save_every == 0) or step == last_step:
-                self.save(progress)
+    @property
+    def last_step(self) -> int:
+        """It comes nearer when refills use up the passes over the data."""
+        return self.job.last_step(self.progress.step, self.progress.prompts_used)
 
-    def advance_to(self, progress: Progress) -> None:
-        self.state.global_step, self.state.epoch = progress.step, progress.prompts_seen / self.job.train_size
+    def run(self, first_is_evaluated: bool) -> None:
+        evaluates = not first_is_evaluated and self.job.evaluates_after(self.progress.step, self.last_step)
+        while evaluates or self.progress.step < self.last_step:
+            with self.saving_if_stopped():
+                self.ranks.on_each(interrupts.check)
+                started = time.perf_counter()
+                self.feed.advance_to(self.progress, self.last_step)
+                sync_seconds = time.perf_counter() - started
+                if evaluates:
+                    self.evaluate()
+                if self.progress.step >= self.last_step:
+                    return
+                started = time.perf_counter()
+                batch = self.feed.next_batch()
+            row = self.step(batch, sync_seconds, started)
+            if reason := self.health.reason_to_stop(row, is_last=self.progress.step >= self.last_step):
+                self.save()
+                raise TrainingError(f"{reason}\nStep {row['step']} is saved, and the same command goes on from there.")
+            if self.ranks.on_main(self.is_save_due):
+                self.save()
+            evaluates = self.job.evaluates_after(self.progress.step, self.last_step)
 
-    def step(self, step: int, prompts_seen: int, lr: float) -> Row:
-        config, started = self.recipe.sampling, time.perf_counter()
-        requests = [
-            Request(prompt, config.group_size, config.max_new_tokens, config.temperature, seed)
-            for slot, prompt in enumerate(self.job.train_prompts(prompts_seen, config.prompts_per_step))
-            for seed in [derive_seed(self.recipe.run.seed, step, slot)]
-        ]
-        groups = self.sample_and_score(requests)
-        self.sampler.release_memory()
-        sampled = time.perf_counter()
+    def step(self, batch: Batch, sync_seconds: float, started: float) -> Row:
+        step, sampled = self.progress.step + 1, time.perf_counter()
+        self.health.report_reward_errors(batch.groups)
+        trained, lr = [batch.groups[index] for index in batch.trained], learning_rate(self.recipe, step, self.last_step)
+        advantages = group_advantages([scored.rewards for scored in trained], self.recipe.algorithm.advantage)
+        probe = batch.probe or ([] if trained else [batch.groups[0].group])
+        with self.saving_if_out_of_memory():
+            report = self.learner.update(
+                rollouts_of([scored.group for scored in trained], advantages),
+                lr,
+                rollouts_of(probe, [[0.0] * len(group.completions) for group in probe]),
+            )
+        check_sampler_gap(report.sampler_gap, report.scored_tokens, self.recipe.sampling)
+        row = {"step": step, **training_summary(batch.groups), **batch.metrics, **asdict(report), "lr": lr}
+        row |= {"sync_seconds": sync_seconds, "sample_seconds": sampled - started}
+        row |= {
+            "update_seconds": time.perf_counter() - sampled,
+            "peak_memory_gib": self.ranks.peak_memory_bytes / 2**30,
+        }
 
-        advantages = group_advantages([scored.rewards for scored in groups], self.recipe.algorithm.advantage)
-        report = self.learner.update(rollouts_of([scored.group for scored in groups], advantages), lr)
-        check_sampler_gap(report.sampler_gap, report.scored_tokens, config)
-        updated = time.perf_counter()
-
-        self.sync(step)
-        if self.ranks.is_main:
-            self.folder.write_rollouts(f"step-{step}", rollout_rows(groups, advantages))
-        row = {"step": step, **training_summary(groups), **asdict(report), "lr": lr}
-        row |= {"sample_seconds": sampled - started, "update_seconds": updated - sampled}
-        row["step_seconds"] = time.perf_counter() - started
-        if self.ranks.is_main:
+        def write() -> Row:
+            by_group = dict(zip(batch.trained, advantages, strict=True))
+            self.folder.write_rollouts(f"step-{step}", rollout_rows(batch.groups, by_group))
+            row["step_seconds"] = sync_seconds + time.perf_counter() - started
             self.folder.append("metrics", row)
-        self.display.show_step(row)
+            return row
+
+        row = self.ranks.on_main(write)
+        prompts_seen, unfinished = self.feed.position
+        self.progress = Progress(step, prompts_seen, self.learner.optimizer_steps, unfinished)
+        self.display.show_step(row, max(step, self.last_step))
         return row
 
-    def sample_and_score(self, requests: list[Request]) -> list[ScoredGroup]:
-        """Each rank does a share, and all end with every group."""
-        sampled = self.sampler.sample(self.ranks.share_of(requests))
-        groups = self.ranks.rejoin(self.job.grader.score(sampled, self.state))
+    def evaluate(self) -> None:
+        step, groups = self.progress.step, self.feed.score(evaluation_requests(self.job.eval_prompts, self.recipe))
         self.health.report_reward_errors(groups)
-        return groups
-
-    def sync(self, version: int) -> None:
-        self.sampler.load_weights(self.learner.policy.weights(), version)
-
-    def evaluate(self, step: int) -> None:
-        groups = self.sample_and_score(evaluation_requests(self.job.eval_prompts, self.recipe))
         row = {"step": step, **evaluation_summary(groups, self.job.grader.main_reward)}
-        if self.ranks.is_main:
+
+        def write() -> None:
             self.folder.write_rollouts(f"eval-{step}", rollout_rows(groups))
             self.folder.append("eval", row)
+
+        self.ranks.on_main(write)
         self.display.show_evaluation(row)
 
-    def save(self, progress: Progress) -> None:
-        state = {str(kind): self.learner.state(kind) for kind in STATE_KINDS}
-        if self.ranks.is_main:
-            write_checkpoint(self.folder.checkpoint_path(progress.step), progress, self.learner.policy.save, state)
-            self.folder.mark_saved()
-        else:
-            for tensors in state.values():
-                deque(tensors, maxlen=0)  # gathering a sharded tensor takes every rank
+    def is_save_due(self) -> bool:
+        config, step = self.recipe.run, self.progress.step
+        by_steps = config.save_every and step % config.save_every == 0
+        by_time = config.save_minutes and time.monotonic() - self.saved_at >= 60 * config.save_minutes
+        return bool(by_steps or by_time or step >= self.last_step)
+
+    def save(self) -> None:
+        if self.saved_step == self.progress.step:
+            return
+        policy = self.learner.policy
+        weights, state = policy.weights(), {str(kind): self.learner.state(kind) for kind in STATE_KINDS}
+
+        def write() -> None:
+            write_checkpoint(self.folder, self.progress, lambda path: policy.save(path, weights), state)
+            keep_newest(self.folder, self.recipe.run.keep_checkpoints)
+
+        self.ranks.on_main(write, weights, *state.values())
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    @contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """Around work that leaves the weights alone, and whose failures all ranks share."""
+        try:
+            yield
+        except (KeyboardInterrupt, TrainingError):
+            if self.saved_step < self.progress.step:
+                log.info("Saving step %d before stopping.", self.progress.step)
+                self.save()
+            raise
+
+    @contextmanager
+    def saving_if_out_of_memory(self) -> Iterator[None]:
+        """That is possible before the update's first optimizer step, and where no other rank is in the middle of it."""
+        steps_before = self.learner.optimizer_steps
+        try:
+            with explaining_out_of_memory("the update", self.learner.recipe):
+                yield
+        except TrainingError:
+            if not self.ranks.sharding.stage and self.learner.optimizer_steps == steps_before:
+                self.save()
+            raise

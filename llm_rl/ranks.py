@@ -2,17 +2,26 @@
 
 import atexit
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import resource
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from llm_rl.errors import InputError
+from llm_rl.errors import InputError, TrainingError
+from llm_rl.sharding import Sharding
 
 T = TypeVar("T")
+
+# Ranks may wait long for one that samples or saves. It is the watchdog that notices a dead one.
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
+_SHARED_FAILURES = (InputError, TrainingError, KeyboardInterrupt)
 
 
 @dataclass(frozen=True)
@@ -22,22 +31,26 @@ class Ranks:
     size: int = 1
     on_this_machine: int = 1
     launched: bool = False
+    sharding: Sharding = field(default_factory=Sharding)
+    assumed_memory: int = 0
+    """Stands for the devices of another machine, in an estimate."""
 
     @classmethod
     def join(cls) -> "Ranks":
-        device = torch.device("cpu")
-        if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
+        if device.type == "cuda":
             if device.index >= (count := torch.cuda.device_count()):
                 raise InputError(f"There are more ranks than this machine's {count} GPUs. Lower --num_processes.")
             torch.cuda.set_device(device)
         if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
             return cls(device)
+        sharding = Sharding.from_environment(os.environ, int(os.environ["WORLD_SIZE"]))
+        sharding.check_installed()
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, launched=True)
+        return cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, True, sharding)
 
     @property
     def is_main(self) -> bool:
@@ -46,9 +59,18 @@ class Ranks:
     @property
     def memory_bytes(self) -> int:
         """The device memory that is this rank's to use."""
+        if self.assumed_memory:
+            return self.assumed_memory
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // self.on_this_machine
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """The most that this rank has held so far: in tensors on a GPU, and in all on a CPU."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -57,23 +79,43 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on the main rank. Every rank gets its result, or its `InputError`."""
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = action()
-            except InputError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, InputError):
-            raise outcome
-        return outcome
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The main rank's tensor, on every rank's device. The others pass an empty one of its shape."""
+        tensor = tensor.to(self.device)
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+        return tensor
 
-    def share_of(self, items: list[T]) -> list[T]:
-        return items[self.rank :: self.size]
+    def on_each(self, action: Callable[[], T], *streams: Iterator[Any]) -> list[T]:
+        """Every rank's result. If one fails in a way that users are told of, all raise that failure, and none hangs.
 
-    def rejoin(self, share: list[T]) -> list[T]:
-        """Undoes `share_of`: every rank's items, in their first order."""
-        shares = self.gather(share)
-        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
+        `streams` are iterators that `action` may take from, in this order, and whose items take all ranks to make.
+        Every rank finishes them.
+        """
+        outcome: Any
+        try:
+            outcome = action()
+        except _SHARED_FAILURES as failure:
+            outcome = failure
+        for stream in streams:
+            deque(stream, maxlen=0)
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, _SHARED_FAILURES):
+                raise outcome
+        return outcomes
+
+    def on_main(self, action: Callable[[], T], *streams: Iterator[Any]) -> T:
+        """As `on_each`, but only the main rank acts."""
+        idle: Any = lambda: None  # noqa: E731
+        return self.on_each(action if self.is_main else idle, *streams)[0]
+
+    def divided(self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
+        """Each rank does `work` on a share of the items. All get every result, in the items' order."""
+        shares = self.on_each(lambda: work(items[self.rank :: self.size]))
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+
+def default_device(index: int = 0) -> torch.device:
+    uses_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
+    return torch.device("cuda", index) if uses_gpu else torch.device("cpu")

@@ -49,9 +49,10 @@ class ScoredGroup:
     metrics: list[dict[str, float]]
     """Figures that rewards asked to have logged."""
 
-    @property
-    def flat(self) -> bool:
-        return len({reward for reward in self.rewards if reward is not None}) < 2
+    def is_flat(self, name: str | None = None) -> bool:
+        """On the named reward, or on their sum. A completion without a sum is not trained on, and does not count."""
+        pairs = zip(self.rewards, self.scores[name] if name else self.rewards, strict=True)
+        return len({score for total, score in pairs if total is not None and score is not None}) < 2
 
 
 @dataclass(frozen=True, slots=True)

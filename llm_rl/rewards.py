@@ -1,6 +1,7 @@
 """A recipe's rewards, as named and weighted functions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,14 @@ class Reward:
     @property
     def parses_replies(self) -> bool:
         return isinstance(self.function, reward_models.MathReward | reward_models.FormatReward)
+
+
+@contextmanager
+def reward_errors_as_input() -> Iterator[None]:
+    try:
+        yield
+    except reward_models.RewardError as error:
+        raise InputError(str(error)) from error
 
 
 def build_rewards(sources: Sequence[RewardConfig | reward_models.RewardFunction], max_new_tokens: int) -> list[Reward]:

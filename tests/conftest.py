@@ -1,4 +1,5 @@
 import importlib.util
+import json
 from functools import cache
 
 import pytest
@@ -54,5 +55,21 @@ def adapter(llama, tmp_path_factory):
     """A saved adapter of rank 4 for `llama`, whose B matrices are not zero."""
     folder, policy = tmp_path_factory.mktemp("adapter"), tiny.policy_for(tiny.recipe_for(llama, "model.lora={rank: 4}"))
     tiny.shake(policy)
-    policy.save(folder)
+    policy.save(folder, policy.weights())
     return str(folder)
+
+
+@pytest.fixture
+def recipe(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # only there are runs repeatable bit for bit
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"prompt": f"item {number}"}) + "\n" for number in range(14)))
+    return tiny.recipe_for(
+        llama,
+        f"data={{train: {data}, holdout: 0.25}}",
+        f"rewards=[{{type: python, function: '{tiny.__file__}:digit_share'}}]",
+        "algorithm={loss: {type: spo}, minibatches: 2}",
+        "optimizer.lr=1e-3",
+        "evaluation={temperature: 1, samples: 8}",
+        f"run={{dir: {tmp_path / 'run'}, steps: 6, save_every: 2, eval_every: 3}}",
+    )

@@ -2,22 +2,70 @@ import json
 import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parent.parent
 
 
-def launch(*command, ranks=2):
-    """Runs a module under `accelerate launch` with the shipped ZeRO-2 config, and gives its standard output."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", "launch/zero2.yaml"]
-    options = ["--num_processes", str(ranks), "--main_process_port", str(port)]
-    done = subprocess.run([*launcher, *options, "-m", *command], cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-6000:]
+        return probe.getsockname()[1]
+
+
+def launcher(*command, config="zero2", ranks=2, port=None, options=()):
+    """The command line that runs a module under `accelerate launch` with a shipped config."""
+    accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", f"launch/{config}.yaml"]
+    options = ["--num_processes", ranks, "--main_process_port", port or free_port(), *options]
+    return [str(word) for word in (*accelerate, *options, "-m", *command)]
+
+
+def launch(*command, **options):
+    """Gives the standard output."""
+    done = subprocess.run(launcher(*command, **options), cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-8000:]
     return done.stdout
 
 
+@contextmanager
+def running(command, log, **options):
+    """A process whose output goes to the file `log`. It and its descendants end with the block."""
+    with open(log, "a") as output:
+        process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        kill_tree(process)
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def wait_until(condition, seconds=180, process=None):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, "the process has ended"
+        time.sleep(0.01)
+    return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    """The whole lines that a file has so far."""
+    return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]] if Path(path).exists() else []

@@ -45,7 +45,8 @@ def test_results_go_to_stdout_and_progress_to_stderr(train):
         ("rewards=[{type: python, function: 'gone.py:f'}]", "no reward file"),
         ("rewards=[{type: python, function: 'mine.py:scoer'}]", "Did you mean score?"),
         ("rewards=[{type: python, function: 'mine.py:score'}]", "missing a required argument: 'solution'"),
-        ("sampling.backend=server", "not supported yet"),
+        ("sampling.servers=ftp://node", "an address such as"),
+        ("sampling.drop_flat=maths", "one of the run's rewards: math"),
         ("run.dir=mine.py", "not a run folder"),
     ],
 )

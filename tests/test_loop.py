@@ -1,6 +1,5 @@
 """Whole runs on a tiny model."""
 
-import json
 import shutil
 import statistics
 from pathlib import Path
@@ -8,46 +7,18 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llm_rl
-from llm_rl.recipe import load_recipe, write_recipe
+from llm_rl.recipe import load_recipe
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.embedded import EmbeddedSampler
 from tests import tiny
-from tests.launching import launch, read_lines
+from tests.launching import read_lines
+from tests.run_folders import contents, masters, repeatable
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 TUNINGS = pytest.mark.parametrize("lora", ["null", "{rank: 8}"], ids=["full", "lora"])
-
-
-@pytest.fixture
-def recipe(llama, tmp_path, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # only there are runs repeatable bit for bit
-    data = tmp_path / "data.jsonl"
-    data.write_text("".join(json.dumps({"prompt": f"item {number}"}) + "\n" for number in range(14)))
-    return tiny.recipe_for(
-        llama,
-        f"data={{train: {data}, holdout: 0.25}}",
-        f"rewards=[{{type: python, function: '{tiny.__file__}:digit_share'}}]",
-        "algorithm={loss: {type: spo}, minibatches: 2}",
-        "optimizer.lr=1e-3",
-        "evaluation={temperature: 1, samples: 8}",
-        f"run={{dir: {tmp_path / 'run'}, steps: 6, save_every: 2, eval_every: 3}}",
-    )
-
-
-def without_timings(rows):
-    return [{key: value for key, value in row.items() if not key.endswith("_seconds")} for row in rows]
-
-
-def masters(result):
-    return load_file(result.checkpoint / "training" / "master.safetensors")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def interrupted_at(call):
@@ -117,15 +88,15 @@ def test_the_run_folder_holds_what_the_docs_say(recipe):
 def test_an_interrupted_run_ends_like_an_unbroken_one(recipe, tmp_path, backend, dtype, lora):
     settings = [f"model.lora={lora}", f"model.dtype={dtype}", f"sampling.backend={backend}"]
     unbroken = llm_rl.train(recipe, [*settings, f"run.dir={tmp_path / 'unbroken'}"])
-    for call in (3, 5):  # before any checkpoint; then a step and an evaluation after one
+    for call in (3, 5):  # between checkpoints, in step 2 and then in step 5
         with pytest.raises(KeyboardInterrupt):
             llm_rl.train(recipe, settings, rewards=interrupted_at(call))
     run = Path(recipe.run.dir)
     with (run / "metrics.jsonl").open("a") as torn:
         torn.write('{"step": 4, "rew')
-    (run / "checkpoints" / ".step-4.partial" / "training").mkdir(parents=True)
+    (run / "checkpoints" / ".step-6.partial" / "training").mkdir(parents=True)
     resumed = llm_rl.train(recipe, settings)
-    assert without_timings(resumed.metrics) == without_timings(unbroken.metrics)
+    assert repeatable(resumed.metrics) == repeatable(unbroken.metrics)
     assert resumed.evaluations == unbroken.evaluations
     assert tiny.relative_error(masters(resumed), masters(unbroken)) == 0
 
@@ -270,24 +241,3 @@ def test_other_architectures_train_save_and_resume(recipe, model_folder, archite
     assert result.metrics[1]["sampler_gap"] < 1e-4 < result.metrics[1]["kl"]
     saved = AutoModelForCausalLM.from_pretrained(result.checkpoint)
     assert all(torch.equal(saved.get_parameter(name), value) for name, value in masters(result).items())
-
-
-@pytest.mark.deepspeed
-@pytest.mark.parametrize(("backend", "lora"), [("embedded", "null"), ("vllm", "null"), ("vllm", "{rank: 8}")])
-def test_two_ranks_sample_and_learn_what_one_process_does(recipe, tmp_path, backend, lora):
-    settings = [f"sampling.backend={backend}", f"model.lora={lora}", "sampling.prompts_per_step=3", "optimizer.lr=1e-4"]
-    alone = llm_rl.train(recipe, [*settings, "run.steps=3", f"run.dir={tmp_path / 'alone'}"])
-    write_recipe(recipe, tmp_path / "recipe.yaml")
-    report = launch("llm_rl", "train", str(tmp_path / "recipe.yaml"), *settings, "run.steps=2")
-    assert report.count("Held-out pass@1") == report.count("Model:") == 1
-    together = llm_rl.train(recipe, [*settings, "run.steps=3"])  # one process goes on from the ranks' checkpoint
-    for key in ("reward", "completion_tokens", "grad_norm", "kl"):
-        assert [row[key] for row in together.metrics] == pytest.approx([row[key] for row in alone.metrics], rel=2e-3)
-    assert tiny.relative_error(masters(together), masters(alone)) < 1e-4
-
-
-@pytest.mark.deepspeed
-def test_a_script_can_train_twice_under_one_launch(recipe, tmp_path):
-    write_recipe(recipe, tmp_path / "recipe.yaml")
-    launch("tests.train_twice", str(tmp_path / "recipe.yaml"))
-    assert [row["step"] for row in read_lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2]

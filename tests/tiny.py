@@ -1,6 +1,7 @@
 """Tiny random models, and the naive computations that the product must reproduce."""
 
 import json
+import os
 import random
 import string
 
@@ -8,6 +9,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from llm_rl import train
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.update import Learner
 from llm_rl.policy.description import describe_model
@@ -213,3 +215,8 @@ def restored(source, target):
     state = {kind: snapshot(source, kind) for kind in STATE_KINDS}
     target.restore(lambda kind, name: state[kind][name], source.optimizer_steps)
     return target
+
+
+def train_on_cpu(recipe, overrides):
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    train(recipe, overrides)

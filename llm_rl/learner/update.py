@@ -15,10 +15,11 @@ from llm_rl.config import Recipe
 from llm_rl.learner.engine import STATE_KINDS, Engine, StateKind, TorchEngine
 from llm_rl.learner.memory import token_budget
 from llm_rl.learner.tally import Tally
-from llm_rl.learner.zero import ZeroEngine, wants_deepspeed
+from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy.model import Policy
 from llm_rl.policy.packing import plan_micro_batches
 from llm_rl.policy.scorers import FastScorer, Inputs
+from llm_rl.policy.shards import whole_shape
 from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Rollout
 
@@ -57,46 +58,53 @@ class _MicroBatch:
 
 class Learner:
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks) -> None:
-        self.policy, self._recipe, self._algorithm, self._ranks = policy, recipe, recipe.algorithm, ranks
+        self.policy, self.recipe, self._algorithm, self._ranks = policy, recipe, recipe.algorithm, ranks
         self.engine: Engine = (
             ZeroEngine(policy, recipe.optimizer, ranks)
-            if wants_deepspeed(ranks)
+            if ranks.sharding.stage
             else TorchEngine(policy, recipe.optimizer)
         )
         self.optimizer_steps = 0
 
-    def update(self, rollouts: Sequence[Rollout], lr: float) -> UpdateReport:
-        """Every rank passes the same, global batch."""
+    def update(self, rollouts: Sequence[Rollout], lr: float, probe: Sequence[Rollout] = ()) -> UpdateReport:
+        """Every rank passes the same, global batch.
+
+        Where `rollouts` may come from older weights, `probe` has a few from the current ones. They are not trained
+        on, and they alone give the sampler gap.
+        """
         tally, norms = Tally(), []
         minibatches = self._minibatches(rollouts)
         with torch.no_grad():
             if self._algorithm.kl.coef > 0:
                 self._score_reference([batch for minibatch in minibatches for batch in minibatch])
             # The first mini-batch's own forward pass will give its old log-probabilities.
-            unscored = [batch for minibatch in minibatches[1:] for batch in minibatch]
-            if not minibatches:
+            for batch in (batch for minibatch in minibatches[1:] for batch in minibatch):
+                self._set_old(batch, self._forward(batch), tally)
+            if not minibatches and not probe:
                 # Nothing to learn from, but a broken sampler looks just like this, so the gap is still measured.
                 probe = rollouts[:_GAP_PROBE_ROLLOUTS]
-                unscored = self._micro_batches(probe, [0.0] * len(probe))
-            for batch in unscored:
-                self._set_old(batch, self._forward(batch), tally)
+            for batch in self._micro_batches(probe, [0.0] * len(probe)) if probe else ():
+                differences = (self._forward(batch) - batch.sampler).abs()
+                if not batch.is_filler:
+                    tally.add(probe_gap=differences)
         for _ in range(self._algorithm.epochs):
             for minibatch in minibatches:
                 for batch in minibatch:
                     self.engine.backward(self._loss(batch, tally))
                 norms.append(self._step(lr))
+                self.optimizer_steps += math.isfinite(norms[-1])
 
         finite = [norm for norm in norms if math.isfinite(norm)]
-        self.optimizer_steps += len(finite)
         means, counts = tally.over_ranks(self._ranks)
+        gap = "probe_gap" if probe else "sampler_gap"
         return UpdateReport(
             kl=means.get("kl"),
             kl_old=means.get("kl_old"),
             total_variation=means.get("total_variation"),
             outside_band=means.get("outside_band"),
             grad_norm=statistics.fmean(finite or [0.0]),
-            sampler_gap=means["sampler_gap"],
-            scored_tokens=counts["sampler_gap"],
+            sampler_gap=means[gap],
+            scored_tokens=counts[gap],
             optimizer_steps=len(finite),
             skipped_steps=len(norms) - len(finite),
         )
@@ -107,15 +115,18 @@ class Learner:
             if kind == "master" or self.optimizer_steps:
                 yield name, self.engine.read(parameter, kind)
             else:
-                yield name, torch.zeros(parameter.shape)
+                yield name, torch.zeros(whole_shape(parameter))
 
     def restore(self, read: Callable[[StateKind, str], Tensor], optimizer_steps: int) -> None:
-        # Optimizers make their moments at the first step, so take one that changes nothing.
-        self.engine.backward(self._forward(self._micro_batch([], [])).sum() * 0)
-        self._step(lr=0.0)
+        """Only the main rank calls `read`."""
         for kind in STATE_KINDS:
             for name, parameter in self.policy.trained_parameters().items():
-                self.engine.write(parameter, kind, read(kind, name).to(self._ranks.device))
+                value = read(kind, name) if self._ranks.is_main else torch.empty(whole_shape(parameter))
+                self.engine.write(parameter, kind, self._ranks.broadcast(value))
+            if kind == "master":
+                # A step that changes nothing makes the moments exist, and copies the master weights into the model.
+                self.engine.backward(self._forward(self._micro_batch([], [])).sum() * 0)
+                self._step(lr=0.0)
         for state in self.engine.optimizer.state.values():
             state["step"].fill_(optimizer_steps)
         self.optimizer_steps = optimizer_steps
@@ -128,14 +139,14 @@ class Learner:
         minibatches = []
         for start, stop in pairwise(len(kept) * part // max(count, 1) for part in range(count + 1)):
             members = kept[start:stop]
-            weights = token_weights([len(r) for r in members], config.aggregation, self._recipe.sampling.max_new_tokens)
+            weights = token_weights([len(r) for r in members], config.aggregation, self.recipe.sampling.max_new_tokens)
             active = [index for index, rollout in enumerate(members) if has_gradient(rollout.advantages, config)]
             if active:
                 minibatches.append(self._micro_batches([members[i] for i in active], [weights[i] for i in active]))
         return minibatches
 
     def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[_MicroBatch]:
-        budget = token_budget(self._recipe.memory, self.policy, self._ranks)
+        budget = token_budget(self.recipe.memory, self.policy, self._ranks)
         plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(self.policy.scorer, FastScorer))
         return [
             self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices])
@@ -157,12 +168,12 @@ class Learner:
         )
 
     def _forward(self, batch: _MicroBatch) -> Tensor:
-        return self.engine.module(batch.inputs, self._recipe.sampling.temperature)
+        return self.engine.module(batch.inputs, self.recipe.sampling.temperature)
 
     def _score_reference(self, batches: Sequence[_MicroBatch]) -> None:
-        with self.policy.reference() as reference:
+        with self.policy.reference(self.engine.module) as reference:
             for batch in batches:
-                batch.reference = reference(batch.inputs, self._recipe.sampling.temperature)
+                batch.reference = reference(batch.inputs, self.recipe.sampling.temperature)
 
     def _set_old(self, batch: _MicroBatch, old: Tensor, tally: Tally) -> Tensor:
         batch.old = old

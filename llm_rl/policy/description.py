@@ -10,6 +10,7 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
 )
@@ -32,6 +33,11 @@ class ModelDescription:
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def skeleton(self) -> Any:
+        """The model without any weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config)
 
     @property
     def has_experts(self) -> bool:
@@ -88,8 +94,8 @@ def room_for_prompt(recipe: Recipe, model: ModelDescription) -> int:
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":  # an estimate may be for another machine's GPUs
+        native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if native else torch.float32

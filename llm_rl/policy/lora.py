@@ -10,12 +10,12 @@ import peft
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from llm_rl.config import LoraConfig
 from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
+from llm_rl.policy.shards import gathered, is_sharded
 
 _TRAINED, _REFERENCE = "default", "reference"
 
@@ -24,8 +24,7 @@ def adapter_settings(description: ModelDescription, config: LoraConfig) -> Any:
     """The peft configuration to train with, checked against the model without loading weights."""
     if description.adapter:
         return _continued_settings(description.adapter, config)
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(description.config)
+    skeleton = description.skeleton()
     linear = {
         name: module
         for name, module in skeleton.named_modules()
@@ -62,7 +61,14 @@ def _continued_settings(adapter: str, config: LoraConfig) -> Any:
 
 
 def merge_adapter(model: Any, adapter: str) -> Any:
-    return peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().requires_grad_(True)
+    wrapped = peft.PeftModel.from_pretrained(model, adapter)
+    if any(map(is_sharded, model.parameters())):
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+                with gathered(layer.parameters(), to_change=True):
+                    layer.merge()
+        return wrapped.unload().requires_grad_(True)
+    return wrapped.merge_and_unload().requires_grad_(True)
 
 
 class Adapter:

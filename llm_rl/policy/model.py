@@ -16,11 +16,13 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from llm_rl.config import Recipe
-from llm_rl.errors import InputError, briefly
-from llm_rl.policy import lora
+from llm_rl.errors import InputError, briefly, is_out_of_memory
+from llm_rl.policy import lora, shards
 from llm_rl.policy.description import ModelDescription, compute_dtype
+from llm_rl.policy.saving import write_model
 from llm_rl.policy.scorers import Scorer, choose_scorer
 from llm_rl.ranks import Ranks
+from llm_rl.tensor_files import NamedTensors
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Policy:
     description: ModelDescription
     scorer: Scorer
     adapter: lora.Adapter | None
-    frozen_copy: Scorer | None
+    frozen_copy: nn.Module | None
 
     @property
     def model(self) -> Any:
@@ -40,17 +42,19 @@ class Policy:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What a sampler needs to become this policy: the adapter, or every tensor, tied ones under each name."""
-        tensors = self.trained_parameters() if self.adapter else self.model.state_dict()
-        for name, tensor in tensors.items():
-            yield name, tensor.detach()
+        """What a sampler needs to become this policy: the adapter, or every tensor, tied ones under each name.
+
+        Every rank must take them all.
+        """
+        tensors = self.trained_parameters() if self.adapter else self.model.state_dict(keep_vars=True)
+        return shards.stream_whole(tensors.items())
 
     @contextmanager
-    def reference(self) -> Iterator[Scorer]:
-        """The policy as the run started."""
+    def reference(self, runner: nn.Module) -> Iterator[nn.Module]:
+        """The policy as the run started. `runner` is what makes the policy's own forward passes."""
         if self.adapter:
             with self.adapter.as_it_started():
-                yield self.scorer
+                yield runner
         else:
             assert self.frozen_copy is not None, "no reference is loaded without a KL penalty"
             yield self.frozen_copy
@@ -61,12 +65,12 @@ class Policy:
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)
 
-    def save(self, folder: Path) -> None:
-        """Writes a folder that transformers (or peft) and vLLM load as it is."""
+    def save(self, folder: Path, weights: NamedTensors) -> None:
+        """Writes `weights()` as a folder that transformers (or peft) and vLLM load as it is."""
         if self.adapter:
-            lora.write_adapter(self.adapter.settings, self.weights(), folder)
+            lora.write_adapter(self.adapter.settings, weights, folder)
         else:
-            self.model.save_pretrained(folder)
+            write_model(self.model, weights, folder)
         self.description.tokenizer.save_pretrained(folder)
 
 
@@ -77,18 +81,31 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_policy(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> Policy:
+    model, adapter = _load_model(description, recipe, ranks)
+    with shards.gathering_on_use(model):
+        scorer = choose_scorer(model, ranks)
+    frozen_copy: nn.Module | None = None
+    if recipe.algorithm.kl.coef > 0 and not adapter:
+        if ranks.sharding.stage < 3:
+            frozen_copy = copy.deepcopy(scorer).requires_grad_(False)
+        else:
+            twin, _ = _load_model(description, recipe, ranks)
+            twin.set_attn_implementation(model.config._attn_implementation)
+            frozen_copy = shards.frozen_engine(type(scorer)(twin.requires_grad_(False)), ranks, model.dtype)
+    return Policy(description, scorer, adapter, frozen_copy)
+
+
+def _load_model(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> tuple[Any, lora.Adapter | None]:
     settings = lora.adapter_settings(description, recipe.model.lora) if recipe.model.lora else None
-    adapter = None
-    with _reading(description.base):
-        model = _load_weights(description, compute_dtype(recipe.model, ranks.device))
+    adapter, dtype = None, compute_dtype(recipe.model, ranks.device)
+    with _reading(description.base), shards.loading_sharded(ranks, dtype):
+        model = _load_weights(description, dtype)
     with _reading(description.adapter or description.base):
         if settings:
             adapter = lora.Adapter(model, settings, description.adapter, recipe.run.seed)
         elif description.adapter:
             model = lora.merge_adapter(model, description.adapter)
-    scorer = choose_scorer(model.to(ranks.device).eval(), ranks)
-    needs_copy = recipe.algorithm.kl.coef > 0 and not adapter
-    return Policy(description, scorer, adapter, copy.deepcopy(scorer).requires_grad_(False) if needs_copy else None)
+    return model.to(ranks.device).eval(), adapter
 
 
 @contextmanager
@@ -96,6 +113,8 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"Cannot load the weights of '{name}': {briefly(error)}\nFetch its files again, or correct model.name."
         ) from None

@@ -1,63 +1,135 @@
 """A checkpoint: a model that loads as it is, and beside it all that training needs to go on."""
 
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+import logging
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 
-from llm_rl.errors import InputError
+from llm_rl.errors import InputError, briefly, writing_to
+from llm_rl.runs.folder import RunFolder, flush_to_disk
+from llm_rl.tensor_files import NamedTensors, tensor_files, write_tensors
 
-_TRAINING = "training"
+log = logging.getLogger(__name__)
+
+_TRAINING, _PROGRESS = "training", "training/progress.json"
 
 
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
     prompts_seen: int = 0
+    """The next position in the data's order."""
     optimizer_steps: int = 0
+    unfinished: list[int] = field(default_factory=list)
+    """Earlier positions that were still being sampled. They come first."""
+
+    @property
+    def prompts_used(self) -> int:
+        return self.prompts_seen - len(self.unfinished)
 
 
 def write_checkpoint(
-    path: Path,
-    progress: Progress,
-    save_model: Callable[[Path], None],
-    state: Mapping[str, Iterable[tuple[str, Tensor]]],
+    folder: RunFolder, progress: Progress, save_model: Callable[[Path], None], state: Mapping[str, NamedTensors]
 ) -> None:
-    """The folder gets its name only once all of it is on the disk."""
+    """It gets its name only once all of it, and the logs up to it, are on the disk."""
+    path = folder.checkpoint_path(progress.step)
     partial = path.with_name(f".{path.name}.partial")
-    (partial / _TRAINING).mkdir(parents=True)
-    save_model(partial)
-    for kind, tensors in state.items():
-        save_file({name: tensor.cpu() for name, tensor in tensors}, partial / _TRAINING / f"{kind}.safetensors")
-    (partial / _TRAINING / "progress.json").write_text(json.dumps(asdict(progress)) + "\n")
-    for file in filter(Path.is_file, partial.rglob("*")):
-        with file.open("r+b") as handle:
-            os.fsync(handle)
-    partial.rename(path)
-
-
-def read_progress(path: Path) -> Progress:
-    with _reading(path):
-        return Progress(**json.loads((path / _TRAINING / "progress.json").read_bytes()))
-
-
-def read_state(path: Path, kind: str, name: str) -> Tensor:
-    with _reading(path), safe_open(path / _TRAINING / f"{kind}.safetensors", "pt") as file:
-        return file.get_tensor(name)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
+        with writing_to(path):
+            (partial / _TRAINING).mkdir(parents=True)
+            save_model(partial)
+            for kind, tensors in state.items():
+                write_tensors(tensors, partial / _TRAINING, kind)
+            names = sorted(str(file.relative_to(partial)) for file in partial.rglob("*.safetensors"))
+            record = asdict(progress) | {"crc32": _checksums(partial, names)}
+            (partial / _PROGRESS).write_text(json.dumps(record) + "\n")
+            for written in (*partial.rglob("*"), partial, *folder.path.glob("*.jsonl")):
+                flush_to_disk(written)
+            partial.rename(path)
+            flush_to_disk(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    folder.mark_saved()
+
+
+def keep_newest(folder: RunFolder, count: int) -> None:
+    """Earlier checkpoints keep only their weights."""
+    for path in map(folder.checkpoint_path, folder.checkpoint_steps()[:-count]):
+        if (path / _TRAINING).is_dir():
+            with writing_to(path):
+                shutil.rmtree((path / _TRAINING).rename(path.with_name(f".{path.name}.partial")))
+
+
+def resume_point(folder: RunFolder) -> Progress:
+    """Of the newest whole checkpoint. Damaged ones after it are renamed, never deleted."""
+    damaged: dict[Path, str] = {}
+    for path in map(folder.checkpoint_path, reversed(folder.checkpoint_steps())):
+        if not (path / _TRAINING).is_dir():
+            damaged[path] = "it holds only weights"
+            break
+        try:
+            progress = _verified_progress(path)
+        except (FileNotFoundError, ValueError, TypeError, AttributeError) as error:
+            damaged[path] = briefly(error)
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        for bad, reason in damaged.items():
+            with writing_to(bad):
+                moved = bad.rename(bad.with_name(f"{bad.name}.damaged-{time.time_ns()}"))
+            log.warning(
+                "%s is damaged (%s). It is now %s, and step %d is used.", bad, reason, moved.name, progress.step
+            )
+        return progress
+    for path, reason in damaged.items():
         raise InputError(
-            f"Cannot resume from {path}: {error}. Move that checkpoint away to resume from the one before it, "
-            "or start a new run with model.name set to it."
-        ) from None
+            f"Cannot resume from {path} ({reason}), and no whole checkpoint is before it. "
+            "Restore it, or start a new run with model.name set to a checkpoint."
+        )
+    return Progress()
+
+
+def state_reader(path: Path) -> Callable[[str, str], Tensor]:
+    @cache
+    def files_of(kind: str) -> dict[str, Path]:
+        return {name: file for file in tensor_files(path / _TRAINING, kind) for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+
+    def read(kind: str, name: str) -> Tensor:
+        if name not in files_of(kind):
+            raise InputError(f"{path} has no {kind} for {name}: the model has changed. Set run.dir to a new folder.")
+        return safe_open(files_of(kind)[name], "pt").get_tensor(name)
+
+    return read
+
+
+def _verified_progress(path: Path) -> Progress:
+    record = json.loads((path / _PROGRESS).read_bytes())
+    expected = record.pop("crc32", {})
+    for name, checksum in _checksums(path, list(expected)).items():
+        if checksum != expected[name]:
+            raise ValueError(f"{name} has changed")
+    progress = Progress(**record)
+    if path.name != f"step-{progress.step}":
+        raise ValueError(f"it holds step {progress.step}")
+    return progress
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    def crc32(name: str) -> int:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+        return checksum
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(crc32, names), strict=True))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -11,11 +12,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from llm_rl.config import Recipe
-from llm_rl.errors import InputError
+from llm_rl.errors import InputError, writing_to
 from llm_rl.recipe import write_recipe
 from llm_rl.records import Row
 
 FORMAT_VERSION = 1
+SYNC_FOLDER = "sync"
 
 _MANIFEST, _LOCK = "run.json", ".lock"
 
@@ -27,7 +29,7 @@ class RunFolder:
 
     def claim(self, identity: Mapping[str, Any]) -> None:
         """Locks the folder, if it is new or holds a run with this identity. Otherwise it is left untouched."""
-        self._check(identity)
+        self.check(identity)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -35,7 +37,10 @@ class RunFolder:
             raise InputError(f"Another process is training in {self.path}. Stop it, or set another run.dir.") from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Set another run.dir.") from None
-        self._check(identity)
+        self.check(identity)
+        # What a killed process left. It goes first, since it may be what fills the disk.
+        for path in [*self.path.glob("checkpoints/.*.partial"), *self.path.glob(SYNC_FOLDER)]:
+            shutil.rmtree(path)
 
     def release(self) -> None:
         self._lock.release()
@@ -43,32 +48,34 @@ class RunFolder:
     def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
         """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
         self._write_manifest(identity, has_saved=step > 0)
-        write_recipe(recipe, self.path / "recipe.yaml")
+        with writing_to(self.path / "recipe.yaml"):
+            write_recipe(recipe, self.path / "recipe.yaml")
         kept = range(step + 1 if step else 0)
         for name in ("metrics", "eval"):
             _replace(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] in kept))
         for path in self.path.glob("rollouts/*.jsonl"):
             if (match := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(match[1]) not in kept:
                 path.unlink()
-        for path in self.path.glob("checkpoints/.*.partial"):
-            shutil.rmtree(path)
 
     def mark_saved(self) -> None:
         """From now on, a folder without checkpoints means that they were moved, and is no reason to start over."""
         self._write_manifest(json.loads((self.path / _MANIFEST).read_bytes())["identity"], has_saved=True)
 
     def append(self, name: str, row: Row) -> None:
-        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+        path = self.path / f"{name}.jsonl"
+        with writing_to(path), path.open("a", encoding="utf-8") as file:
             file.write(_lines([row]))
 
     def write_rollouts(self, name: str, rows: Iterable[Row]) -> None:
-        (self.path / "rollouts").mkdir(exist_ok=True)
         _replace(self.path / "rollouts" / f"{name}.jsonl", _lines(rows))
 
     def read(self, name: str) -> list[Row]:
         """The rows of `name`.jsonl. A last line that a crash cut short is left out."""
         path = self.path / f"{name}.jsonl"
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(row["step"] == step for row in self.read("eval"))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
@@ -81,7 +88,8 @@ class RunFolder:
         manifest = {"format": FORMAT_VERSION, "has_saved": has_saved, "identity": identity}
         _replace(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
-    def _check(self, identity: Mapping[str, Any]) -> None:
+    def check(self, identity: Mapping[str, Any]) -> None:
+        """Refuses a folder that holds anything but this run."""
         manifest, fix = self.path / _MANIFEST, "Set run.dir to a new folder"
         if not manifest.exists():
             ours = {_LOCK, _partial(manifest).name}
@@ -119,5 +127,17 @@ def _partial(path: Path) -> Path:
 
 
 def _replace(path: Path, text: str) -> None:
-    _partial(path).write_text(text, encoding="utf-8")
-    _partial(path).replace(path)
+    with writing_to(path):
+        path.parent.mkdir(exist_ok=True)
+        _partial(path).write_text(text, encoding="utf-8")
+        flush_to_disk(_partial(path))
+        _partial(path).replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file's contents, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,7 +1,7 @@
 """Scored groups as rows of the logs."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from llm_rl.records import Row, ScoredGroup
 
@@ -29,11 +29,16 @@ def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
 
 def training_summary(groups: Sequence[ScoredGroup]) -> Row:
     surprises = (-logprob for scored in groups for c in scored.group.completions for logprob in c.logprobs)
-    return batch_summary(groups) | {"flat_groups": mean(scored.flat for scored in groups), "entropy": mean(surprises)}
+    flat = mean(scored.is_flat() for scored in groups)
+    return batch_summary(groups) | {"flat_groups": flat, "entropy": mean(surprises)}
 
 
-def rollout_rows(groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[float]] | None = None) -> Iterator[Row]:
+def rollout_rows(
+    groups: Sequence[ScoredGroup], advantages: Mapping[int, Sequence[float]] | None = None
+) -> Iterator[Row]:
+    """`advantages` is by group number, and lacks the groups that were dropped."""
     for number, scored in enumerate(groups):
+        values = (advantages or {}).get(number)
         for index, completion in enumerate(scored.group.completions):
             row = {
                 "group": number,
@@ -43,7 +48,7 @@ def rollout_rows(groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[fl
                 "answer": scored.group.prompt.answer,
                 "reward": scored.rewards[index],
                 "rewards": {name: scores[index] for name, scores in scored.scores.items()},
-                **({"advantage": advantages[number][index]} if advantages else {}),
+                **({} if advantages is None else {"advantage": values[index] if values else None}),
                 "tokens": len(completion.token_ids),
                 "truncated": completion.truncated,
             }

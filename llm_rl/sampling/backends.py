@@ -1,40 +1,55 @@
 """Choosing and starting the sampler that a recipe asks for."""
 
 import logging
+from dataclasses import replace
 from typing import Literal
 
-from llm_rl.config import Recipe
+from llm_rl.config import KlConfig, Recipe
 from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
-from llm_rl.policy.model import Policy
+from llm_rl.policy.model import Policy, load_policy
 from llm_rl.ranks import Ranks
 from llm_rl.sampling.colocated import VllmSampler
 from llm_rl.sampling.embedded import EmbeddedSampler
 from llm_rl.sampling.protocol import Sampler
-from llm_rl.sampling.vllm_engine import WAY_OUT, obstacle_to_vllm
+from llm_rl.sampling.vllm_engine import obstacle_to_vllm
+from llm_rl.sampling.vllm_settings import check_tensor_parallel
+from llm_rl.sampling.vllm_worker import WAY_OUT
+from llm_rl.sharding import Sharding
 
 log = logging.getLogger(__name__)
 
-Backend = Literal["vllm", "embedded"]
+Backend = Literal["vllm", "server", "embedded"]
 
 
 def choose_backend(recipe: Recipe, model: ModelDescription, ranks: Ranks) -> Backend:
     config = recipe.sampling
-    if config.backend == "server":
-        raise InputError("Separate vLLM servers are not supported yet. Set sampling.backend to vllm or embedded.")
+    if config.backend == "server" or (config.backend == "auto" and config.servers):
+        if config.transfer == "nccl" and not recipe.model.lora and ranks.device.type != "cuda":
+            raise InputError("sampling.transfer=nccl needs GPUs. Set it to files.")
+        return "server"
     if config.backend == "embedded":
         return "embedded"
-    obstacle = obstacle_to_vllm(recipe.model, model, ranks)
-    if obstacle is None:
-        return "vllm"
-    if config.backend == "vllm":
-        raise InputError(f"{obstacle}. {WAY_OUT}")
-    log.info("%s, so the embedded sampler is used.", obstacle)
-    return "embedded"
+    if not ranks.assumed_memory and (obstacle := obstacle_to_vllm(recipe.model, model, ranks)):
+        if config.backend == "vllm":
+            raise InputError(f"{obstacle}. {WAY_OUT}")
+        log.info("%s, so the embedded sampler is used.", obstacle)
+        return "embedded"
+    check_tensor_parallel(recipe, model, ranks.on_this_machine, "ranks on this machine")
+    return "vllm"
 
 
 def start_sampler(backend: Backend, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> Sampler:
+    if backend == "server":
+        from llm_rl.sampling.servers.sampler import ServerSampler
+
+        return ServerSampler(policy, recipe, ranks, longest_rollout)
     if backend == "vllm":
         return VllmSampler(policy, recipe, ranks, longest_rollout)
+    if ranks.sharding.stage == 3:
+        # Decoding through a sharded model would gather it for every token, with all ranks in lockstep.
+        without_reference = recipe.algorithm.model_copy(update={"kl": KlConfig(coef=0)})
+        whole = recipe.model_copy(update={"algorithm": without_reference}), replace(ranks, sharding=Sharding())
+        policy = load_policy(policy.description, *whole)
     cache_bytes = int(recipe.sampling.memory_share * ranks.memory_bytes)
     return EmbeddedSampler(policy.scorer, policy.description.stop_ids, cache_bytes)

@@ -1,26 +1,32 @@
-"""vLLM inside the training process, one engine a rank."""
+"""vLLM inside the training processes: an engine on each rank, or on each `tensor_parallel` ranks together."""
 
-import logging
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from logging.handlers import BufferingHandler
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from llm_rl import interrupts
 from llm_rl.config import Recipe
-from llm_rl.errors import TrainingError, briefly
+from llm_rl.errors import Interrupted, TrainingError, writing_to
 from llm_rl.policy.lora import write_adapter
 from llm_rl.policy.model import Policy
+from llm_rl.policy.saving import as_in_checkpoint
 from llm_rl.ranks import Ranks
-from llm_rl.records import Completion, Group
+from llm_rl.records import Group
 from llm_rl.sampling.protocol import Request, Sampler
-from llm_rl.sampling.vllm_engine import WAY_OUT, running_engine
+from llm_rl.sampling.vllm_engine import running_engine
+from llm_rl.sampling.vllm_settings import group_of, sampling_parameters
+from llm_rl.sampling.vllm_worker import check_adapter, check_loaded
+
+T = TypeVar("T")
+
+_STEPS_BETWEEN_SIGNAL_CHECKS = 8
 
 
 class VllmSampler(Sampler):
@@ -31,6 +37,8 @@ class VllmSampler(Sampler):
         self._version: int | None = None
         self._asleep = False
         self.sleeps = ranks.device.type == "cuda"
+        self._partners = recipe.sampling.tensor_parallel
+        self._place = ranks.rank % self._partners
         self._resources = ExitStack()
         self._llm = self._resources.enter_context(running_engine(policy, recipe, ranks, longest_rollout))
         self._adapters = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="llm-rl-adapters-")))
@@ -43,7 +51,7 @@ class VllmSampler(Sampler):
         if self._adapter_settings:
             self._load_adapter(list(weights))
         else:
-            self._load_full(weights)
+            check_loaded(self._llm.collective_rpc("llm_rl_load", args=(as_in_checkpoint(self._model, weights),)))
         if self._asleep:
             self._llm.wake_up()
             self._asleep = False
@@ -52,31 +60,15 @@ class VllmSampler(Sampler):
         self._version = version
 
     def sample(self, requests: Sequence[Request]) -> list[Group]:
-        from vllm import SamplingParams
-
         if self._version is None:
             raise TrainingError("vLLM was asked to sample without current weights.")
-        # vLLM refuses several greedy completions of one prompt; they would be equal anyway.
-        counts = [request.count if request.temperature else 1 for request in requests]
-        settings = [
-            SamplingParams(
-                n=count,
-                temperature=request.temperature,
-                max_tokens=request.max_new_tokens,
-                seed=request.seed,
-                stop_token_ids=sorted(self._stop_ids),
-                logprobs=0,
-                detokenize=False,
-            )
-            for request, count in zip(requests, counts, strict=True)
-        ]
-        prompts = [{"prompt_token_ids": request.prompt.token_ids} for request in requests]
-        results = self._llm.generate(prompts, settings, lora_request=self._adapter_request, use_tqdm=False)
+        # The ranks of one engine must all run the same requests.
+        shares = self._from_partners(list(requests))
+        results = self._generate([request for share in shares for request in share])
+        first = sum(map(len, shares[: self._place]))
         return [
-            Group(
-                request.prompt, [self._completion(o) for o in result.outputs] * (request.count // count), self._version
-            )
-            for request, count, result in zip(requests, counts, results, strict=True)
+            group_of(request, [_tokens_and_logprobs(o) for o in results[number].outputs], self._stop_ids, self._version)
+            for number, request in enumerate(requests, start=first)
         ]
 
     def release_memory(self) -> None:
@@ -88,31 +80,34 @@ class VllmSampler(Sampler):
     def close(self) -> None:
         self._resources.close()
 
-    def _completion(self, output: Any) -> Completion:
-        token_ids = list(output.token_ids)
-        logprobs = [choices[token].logprob for token, choices in zip(token_ids, output.logprobs, strict=True)]
-        return Completion(token_ids, logprobs, truncated=token_ids[-1] not in self._stop_ids)
+    def _generate(self, requests: list[Request]) -> dict[int, Any]:
+        """`LLM.generate`, but a signal can end it, on all ranks of the engine at the same step."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    def _load_full(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        # A tied output layer must be sent where vLLM keeps one of its own, and must not be where it has none.
-        (has_output_layer,) = self._llm.apply_model(lambda model: hasattr(model, "lm_head"))
-        # vLLM reads checkpoint names, and may hold on to a tensor until the rest of its layer has come.
-        pending = (
-            (checkpoint_name, converted.clone())
-            for name, tensor in weights
-            if has_output_layer or name != "lm_head.weight"
-            for checkpoint_name, converted in revert_weight_conversion(self._model, {name: tensor}).items()
-        )
-        with _loader_warnings() as warnings:
-            try:
-                self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pending})
-            except (ValueError, KeyError) as error:
-                raise TrainingError(f"vLLM refused a weight ({briefly(error)}). {WAY_OUT}") from error
-        # vLLM raises for a name that it does not know, but only warns of a weight that it did not get.
-        missed = [record.getMessage() for record in warnings if "were not loaded" in record.getMessage()]
-        missed += [f"{name} was not read" for name, _ in pending]
-        if missed:
-            raise TrainingError(f"vLLM did not take all weights ({missed[-1][:200]}). {WAY_OUT}")
+        engine = self._llm.llm_engine
+        results: dict[int, Any] = {}
+        for number, request in enumerate(requests):
+            parameters = sampling_parameters(request, self._stop_ids)
+            settings = SamplingParams(**parameters, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+            prompt = {"prompt_token_ids": request.prompt.token_ids}
+            engine.add_request(str(number), prompt, settings, lora_request=self._adapter_request)
+        steps = count()
+        while engine.has_unfinished_requests():
+            if next(steps) % _STEPS_BETWEEN_SIGNAL_CHECKS == 0 and (
+                signal := max(self._from_partners(interrupts.pending()))
+            ):
+                engine.abort_request([str(number) for number in range(len(requests))])
+                raise Interrupted(signal)
+            results |= {int(result.request_id): result for result in engine.step() if result.finished}
+        return results
+
+    def _from_partners(self, value: T) -> list[T]:
+        values = [value] * self._partners
+        if self._partners > 1:
+            from vllm.distributed import get_tp_group
+
+            torch.distributed.all_gather_object(values, value, group=get_tp_group().cpu_group)
+        return values
 
     def _load_adapter(self, weights: list[tuple[str, Tensor]]) -> None:
         from vllm.lora.request import LoRARequest
@@ -121,37 +116,16 @@ class VllmSampler(Sampler):
         # vLLM caches adapters by id and path, so every version gets new ones.
         number = previous.lora_int_id + 1 if previous else 1
         folder = self._adapters / str(number)
-        write_adapter(self._adapter_settings, weights, folder)
+        with writing_to(folder):
+            write_adapter(self._adapter_settings, weights, folder)
         self._adapter_request = LoRARequest(f"policy-{number}", number, str(folder))
         if previous:
             engine.remove_lora(previous.lora_int_id)
             shutil.rmtree(previous.lora_path)
         engine.add_lora(self._adapter_request)
-        # vLLM accepts an adapter whose names match none of its layers. Count what reached them.
-        for matrix in ("a", "b"):
-            sent = sum(int(t.count_nonzero()) for name, t in weights if f".lora_{matrix.upper()}." in name)
-            (held,) = self._llm.apply_model(lambda model, matrix=matrix: _adapter_entries(model, matrix))
-            if held < sent:
-                raise TrainingError(
-                    f"vLLM applied {held} of the adapter's {sent} values. Choose other model.lora.targets. {WAY_OUT}"
-                )
+        check_adapter(weights, self._from_partners(self._llm.collective_rpc("llm_rl_adapter_entries")[0]))
 
 
-def _adapter_entries(model: torch.nn.Module, matrix: str) -> int:
-    stacks = [getattr(module, f"lora_{matrix}_stacked", ()) for module in model.modules()]
-    return sum(int(tensor.count_nonzero()) for stack in stacks for tensor in stack)
-
-
-@contextmanager
-def _loader_warnings() -> Iterator[list[logging.LogRecord]]:
-    loggers = [logging.getLogger(name) for name in ("vllm.model_executor.model_loader", "vllm.v1.worker")]
-    handler, levels = BufferingHandler(capacity=1 << 20), [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
-    try:
-        yield handler.buffer
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.removeHandler(handler)
-            logger.setLevel(level)
+def _tokens_and_logprobs(output: Any) -> tuple[list[int], list[float]]:
+    token_ids = list(output.token_ids)
+    return token_ids, [choices[token].logprob for token, choices in zip(token_ids, output.logprobs, strict=True)]

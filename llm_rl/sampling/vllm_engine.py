@@ -1,7 +1,6 @@
 """Starting and stopping a vLLM engine that shares its process with the trainer."""
 
 import importlib.util
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +10,11 @@ import torch
 
 from llm_rl.config import ModelConfig, Recipe
 from llm_rl.errors import InputError, briefly
-from llm_rl.policy.description import ModelDescription, cache_bytes_per_token, compute_dtype
+from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.model import Policy
 from llm_rl.ranks import Ranks
-
-WAY_OUT = "sampling.backend=embedded runs without vLLM."
-
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
-_CPU_BLOCK_TOKENS = 128
+from llm_rl.sampling.vllm_settings import concurrent_sequences, cpu_cache_bytes, engine_arguments
+from llm_rl.sampling.vllm_worker import WAY_OUT
 
 
 def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks) -> str | None:
@@ -95,31 +90,16 @@ def _shielded(trunk_class: Any) -> Iterator[None]:
 
 
 def _arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> dict[str, Any]:
-    sampling, model = recipe.sampling, policy.model
-    per_step = math.ceil(sampling.prompts_per_step / ranks.size) * sampling.group_size
-    sequences = min(max(per_step, 64), _MAX_SEQUENCES[ranks.device.type])
-    arguments: dict[str, Any] = {
-        "model": policy.description.base,
-        "dtype": model.dtype,
-        "max_model_len": longest_rollout,
-        "max_num_seqs": sequences,
-        "gpu_memory_utilization": sampling.memory_share,
-        "skip_tokenizer_init": True,
-        "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
-    }
-    if policy.adapter:
-        rank = next(rank for rank in _LORA_RANKS if rank >= policy.adapter.settings.r)
-        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
-    else:
-        # Starting from noise saves a load, and makes a weight that the sync never reaches show in the first gap.
-        arguments["load_format"] = "dummy"
+    sampling, model, dtype = recipe.sampling, policy.description, policy.model.dtype
+    sequences = concurrent_sequences(recipe, ranks.device, ranks.size // sampling.tensor_parallel)
+    arguments = engine_arguments(recipe, model, dtype, longest_rollout)
+    arguments |= {"max_num_seqs": sequences, "gpu_memory_utilization": sampling.memory_share}
     if ranks.launched:
         arguments["distributed_executor_backend"] = "external_launcher"
         if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
             arguments["enable_extensible_kv_cache"] = False
     if ranks.device.type == "cuda":
         return arguments | {"enable_sleep_mode": True}
-    wanted = sequences * (longest_rollout + _CPU_BLOCK_TOKENS) * cache_bytes_per_token(model.config, model.dtype)
+    wanted = cpu_cache_bytes(model, dtype, sequences, longest_rollout) // sampling.tensor_parallel
     cache_bytes = min(wanted, int(sampling.memory_share * ranks.memory_bytes))
     return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}

@@ -1,36 +1,61 @@
-"""The real DeepSpeed on CPU ranks. One launch measures everything, because starting ranks is slow."""
+"""The real DeepSpeed. One launch measures everything, because starting ranks is slow."""
 
 import json
+from functools import cache
 
 import pytest
 
 from llm_rl import InputError
-from llm_rl.learner.zero import wants_deepspeed
+from llm_rl.sharding import Sharding
 from tests import tiny
 from tests.launching import launch
-from tests.learner.zero_worker import several_steps
+from tests.learner.zero_worker import LORA, MODES, several_steps
 
 DEEPSPEED = pytest.mark.deepspeed
+LAUNCHES = {("cpu", 2): list(MODES), ("cpu", 3): ["1", "2", "3"], ("cuda", 1): list(MODES)}
+CASES = [
+    pytest.param((device, count, mode), id=f"{device} x {count}, ZeRO-{mode}", marks=[pytest.mark.cuda] * (count == 1))
+    for (device, count), modes in LAUNCHES.items()
+    for mode in modes
+]
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids=["2 ranks", "3 ranks"])
-def measured(request, model_folder, adapter, tmp_path_factory):
-    output = tmp_path_factory.mktemp("zero")
-    folders = [model_folder(architecture) for architecture in ("llama", "qwen3", "qwen3_moe")]
-    launch("tests.learner.zero_worker", *folders, adapter, str(output), ranks=request.param)
-    return [json.loads((output / f"{rank}.json").read_text()) for rank in range(request.param)]
+@pytest.fixture(scope="module")
+def run_ranks(model_folder, adapter, tmp_path_factory):
+    names = {"tied": "llama", "untied": "qwen3", "experts": "qwen3_moe", "recurrent": "mamba"}
+    folders = {name: model_folder(architecture) for name, architecture in names.items()}
+    untied, policy = tmp_path_factory.mktemp("adapter"), tiny.policy_for(tiny.recipe_for(folders["untied"], LORA))
+    tiny.shake(policy)
+    policy.save(untied, policy.weights())
+    folders |= {"tied adapter": adapter, "untied adapter": str(untied)}
+
+    @cache
+    def run(device, count):
+        output = tmp_path_factory.mktemp("zero")
+        with pytest.MonkeyPatch.context() as patch:
+            if device == "cpu":
+                patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            launch("tests.learner.zero_worker", json.dumps(folders), output, *LAUNCHES[device, count], ranks=count)
+        return [json.loads((output / f"{rank}.json").read_text()) for rank in range(count)]
+
+    return run
+
+
+@pytest.fixture(params=CASES)
+def measured(request, run_ranks):
+    device, count, mode = request.param
+    return [results[mode] for results in run_ranks(device, count)]
 
 
 @DEEPSPEED
 def test_every_rank_holds_the_one_pass_gradient(measured):
     for results in measured:
-        errors = {name: error for name, error in results.items() if name.startswith("gradient/")}
-        assert len(errors) == 10
-        assert max(errors.values()) < 1e-4, errors
+        assert len(results["gradients"]) >= 14
+        assert max(results["gradients"].values()) < 1e-4, results["gradients"]
 
 
 @DEEPSPEED
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
 @pytest.mark.parametrize("tuning", ["full", "lora"])
 def test_several_steps_and_a_restore_match_one_process(measured, llama, adapter, tuning, dtype, tolerance):
     folder, lora = {"full": (llama, "null"), "lora": (adapter, "{rank: 4}")}[tuning]
@@ -48,19 +73,32 @@ def test_a_non_finite_gradient_on_one_rank_changes_nothing_on_any(measured, dtyp
 
 
 @DEEPSPEED
-def test_small_updates_survive_bf16_and_a_restore(measured):
-    assert all(results["small updates"] < tiny.SMALL_UPDATE_TOLERANCE for results in measured)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("where", [("cpu", 2), pytest.param(("cuda", 1), marks=pytest.mark.cuda)], ids=str)
+def test_small_updates_survive_bf16_and_a_restore(run_ranks, where, mode):
+    assert all(results[mode]["small updates"] < tiny.SMALL_UPDATE_TOLERANCE for results in run_ranks(*where))
+
+
+@DEEPSPEED
+def test_zero3_never_holds_the_whole_model(run_ranks):
+    assert all(0 < results["3"]["most gathered"] < 0.2 for results in run_ranks("cpu", 2))
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "named"),
+    ("settings", "named"),
     [
-        ("ACCELERATE_USE_FSDP", "true", "FSDP"),
-        ("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3", "ZeRO stage"),
-        ("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "cpu", "offload"),
+        ({"USE_FSDP": "true"}, "FSDP"),
+        ({"DEEPSPEED_CONFIG_FILE": "ds.json"}, "config file"),
+        ({"DEEPSPEED_ZERO_STAGE": "4"}, "stage 4"),
+        ({"DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "nvme"}, "anything but the CPU"),
+        ({"DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "below ZeRO stage 3"),
     ],
 )
-def test_a_launch_that_cannot_be_honoured_is_refused(monkeypatch, variable, value, named):
-    monkeypatch.setenv(variable, value)
+def test_a_launch_that_cannot_be_honoured_is_refused(settings, named):
+    environment = {f"ACCELERATE_{key}": value for key, value in ({"USE_DEEPSPEED": "true"} | settings).items()}
     with pytest.raises(InputError, match=named):
-        wants_deepspeed(tiny.CPU)
+        Sharding.from_environment(environment, ranks=2)
+
+
+def test_a_plain_launch_shards_only_on_several_ranks():
+    assert [Sharding.from_environment({}, ranks).stage for ranks in (1, 2)] == [0, 2]

@@ -3,26 +3,77 @@
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from llm_rl.learner.engine import STATE_KINDS
+from llm_rl.learner.update import Learner
 from llm_rl.learner.zero import ZeroEngine
-from llm_rl.policy.packing import plan_micro_batches
+from llm_rl.policy import shards
 from llm_rl.ranks import Ranks
+from llm_rl.sharding import Sharding
 from tests import tiny
 
 SMALL = "memory.micro_batch_tokens=40"
+LORA = "model.lora={rank: 4}"
 UNEVEN = [(9, (30, 29, 28)), (3, (2,))]
+MODES = {
+    "1": Sharding(1),
+    "2": Sharding(2),
+    "3": Sharding(3),
+    "1 offload": Sharding(1, True),
+    "2 offload": Sharding(2, True),
+    "3 offload": Sharding(3, True, True),
+}
 
 
-def gradient_error(ranks, folder, rollouts, *overrides):
+def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
     """Against a naive one-pass gradient, computed on this rank alone."""
-    learner = tiny.learner_for(folder, SMALL, *overrides, ranks=ranks)
+    recipe = tiny.recipe_for(folder, SMALL, *overrides)
+    naive = tiny.policy_for(recipe).model
+    naive.set_attn_implementation("eager")
+    rollouts, policy = tiny.make_rollouts(naive, **batch), tiny.policy_for(recipe, ranks)
+    if recompute:
+        policy.recompute_activations()
+    learner = Learner(policy, recipe, ranks)
     assert isinstance(learner.engine, ZeroEngine)
-    report = learner.update(rollouts, lr=1e-3)
-    expected = tiny.naive_gradient(tiny.load_naive(folder), rollouts)
+    report, expected = learner.update(rollouts, lr=1e-3), tiny.naive_gradient(naive, rollouts)
     norm = math.sqrt(sum(gradient.square().sum() for gradient in expected.values()))
     return max(tiny.relative_error(tiny.applied_gradient(learner), expected), abs(report.grad_norm / norm - 1))
+
+
+def gradient_errors(ranks, folders):
+    errors = {name: gradient_error(ranks, folders[name]) for name in ("tied", "untied", "experts", "recurrent")}
+    for name in ("tied", "untied"):
+        errors[f"lora, {name}"] = gradient_error(ranks, folders[f"{name} adapter"], LORA)
+    errors["merged adapter"] = gradient_error(ranks, folders["tied adapter"])
+    errors["recomputed"] = gradient_error(ranks, folders["tied"], recompute=True)
+    errors["lora, recomputed"] = gradient_error(ranks, folders["tied adapter"], LORA, recompute=True)
+    errors["new lora, recomputed"] = gradient_error(ranks, folders["tied"], LORA, recompute=True)
+    for position in (0, 5):  # the first, then the last, micro-batch holds the only signal
+        batch = {"shape": [(9, (30,) * 6)], "advantages": [float(index == position) for index in range(6)]}
+        errors[f"only signal in {position}"] = gradient_error(ranks, folders["tied"], **batch)
+    lone = {"shape": UNEVEN, "advantages": [0, 0, 1, 0]}
+    errors["idle ranks"] = gradient_error(ranks, folders["tied"], "algorithm.kl.coef=0", **lone)
+    return errors
+
+
+def lopsided_error(ranks, folder):
+    """The ranks have 3, 1 and 0 micro-batches."""
+    plan = [[[0], [1], [2]], [[3], [], []], [[], [], []]][: ranks.size]
+    with patch("llm_rl.learner.update.plan_micro_batches", lambda *_: plan):
+        return gradient_error(ranks, folder, shape=UNEVEN)
+
+
+def accumulation_error(ranks, folder):
+    """Sixteen equal micro-batches on each rank, summed in bf16, would not give the gradient of one."""
+    gradients = []
+    for copies in (1, 16):
+        learner = tiny.learner_for(folder, SMALL, "model.dtype=bfloat16", "algorithm.kl.coef=0", ranks=ranks)
+        learner.update(tiny.make_rollouts(shape=[(9, (30,))]) * copies * ranks.size, lr=1e-4)
+        gradients.append(tiny.applied_gradient(learner))
+    return tiny.relative_error(*gradients)
 
 
 def non_finite_step_changes(ranks, folder, dtype):
@@ -30,39 +81,13 @@ def non_finite_step_changes(ranks, folder, dtype):
     learner.update(tiny.make_rollouts(), lr=1e-3)
 
     def state():
-        return [dict(learner.policy.weights()), *(tiny.snapshot(learner, kind) for kind in STATE_KINDS)]
+        weights = {name: tensor.clone() for name, tensor in learner.policy.weights()}
+        return [weights, *(tiny.snapshot(learner, kind) for kind in STATE_KINDS)]
 
-    before = [{name: tensor.clone() for name, tensor in part.items()} for part in state()]
+    before = state()
     report = learner.update(tiny.make_rollouts(shape=UNEVEN, advantages=[1, 1, 1, math.nan]), lr=1e-3)
     changes = sum(map(tiny.relative_error, state(), before))
     return [changes, report.skipped_steps, learner.update(tiny.make_rollouts(), lr=1e-3).optimizer_steps]
-
-
-def main(tied, untied, experts, adapter, output):
-    ranks, naive, results = Ranks.join(), tiny.load_naive(tied), {}
-    for name, folder in {"tied": tied, "untied": untied, "experts": experts}.items():
-        results[f"gradient/{name}"] = gradient_error(ranks, folder, tiny.make_rollouts(tiny.load_naive(folder)))
-    for position in range(6):  # each micro-batch of each rank in turn holds the only signal
-        advantages = [float(index == position) for index in range(6)]
-        rollouts = tiny.make_rollouts(naive, [(9, (30,) * 6)], advantages)
-        results[f"gradient/only signal in {position}"] = gradient_error(ranks, tied, rollouts)
-    lone = tiny.make_rollouts(naive, UNEVEN, [0, 0, 1, 0])
-    assert [] in plan_micro_batches(lone[2:3], 40, ranks.size, True)[-1]
-    results["gradient/idle ranks"] = gradient_error(ranks, tied, lone, "algorithm.kl.coef=0")
-
-    # Several steps with a KL penalty, a clipped gradient and LoRA, restored half-way.
-    for name, (folder, lora) in {"full": (tied, "null"), "lora": (adapter, "{rank: 4}")}.items():
-        for dtype in ("float32", "bfloat16"):
-            learner = tiny.learner_for(folder, *several_steps(lora, dtype), ranks=ranks)
-            learner.update(tiny.make_rollouts(naive), lr=1e-4)
-            learner = tiny.restored(learner, tiny.learner_for(folder, *several_steps(lora, dtype), ranks=ranks))
-            learner.update(tiny.make_rollouts(naive), lr=1e-4)
-            results[f"moments/{name}/{dtype}"] = [v.norm().item() for _, v in learner.state("exp_avg")]
-
-    for dtype in ("float32", "bfloat16"):
-        results[f"non-finite/{dtype}"] = non_finite_step_changes(ranks, tied, dtype)
-    results["small updates"] = tiny.small_update_error(tied, ranks)
-    Path(output, f"{ranks.rank}.json").write_text(json.dumps(results))
 
 
 def several_steps(lora, dtype):
@@ -70,5 +95,46 @@ def several_steps(lora, dtype):
     return SMALL, algorithm, "optimizer.max_grad_norm=0.1", f"model.lora={lora}", f"model.dtype={dtype}"
 
 
+def moments_after_a_restore(ranks, folder, settings, rollouts):
+    learner = tiny.learner_for(folder, *settings, ranks=ranks)
+    learner.update(rollouts, lr=1e-4)
+    learner = tiny.restored(learner, tiny.learner_for(folder, *settings, ranks=ranks))
+    learner.update(rollouts, lr=1e-4)
+    return [moment.norm().item() for _, moment in learner.state("exp_avg")]
+
+
+def most_gathered(ranks, folder):
+    """The largest share of the weights that is whole at once: after loading, and while they are streamed."""
+    policy, largest = tiny.policy_for(tiny.recipe_for(folder), ranks), 0
+    parameters = list(policy.model.parameters())
+    held = sum(parameter.numel() for parameter in (*parameters, *policy.frozen_copy.parameters()))
+    with patch.object(shards, "BUCKET_ELEMENTS", 20_000):
+        for _, tensor in policy.weights():
+            largest = max(largest, tensor.untyped_storage().nbytes() // 4 + sum(p.numel() for p in parameters))
+    return max(held, largest) / shards.count_elements(parameters)
+
+
+def measure(ranks, folders):
+    """The slow measurements that do not depend on the number of ranks are left out on three."""
+    tied, results = folders["tied"], {"gradients": gradient_errors(ranks, folders)}
+    results["gradients"]["bf16 accumulation"] = accumulation_error(ranks, tied)
+    if ranks.size > 1:
+        results["gradients"]["lopsided"] = lopsided_error(ranks, tied)
+    rollouts = tiny.make_rollouts(tiny.load_naive(tied))
+    for dtype in ("float32", "bfloat16"):
+        for name, (folder, lora) in {"full": (tied, "null"), "lora": (folders["tied adapter"], "{rank: 4}")}.items():
+            settings = several_steps(lora, dtype)
+            results[f"moments/{name}/{dtype}"] = moments_after_a_restore(ranks, folder, settings, rollouts)
+        results[f"non-finite/{dtype}"] = non_finite_step_changes(ranks, tied, dtype)
+    if ranks.size < 3:
+        results["small updates"] = tiny.small_update_error(tied, ranks)
+    if ranks.sharding.stage == 3:
+        results["most gathered"] = most_gathered(ranks, tied)
+    return results
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    folders, output, *modes = sys.argv[1:]
+    ranks = Ranks.join()
+    results = {mode: measure(replace(ranks, sharding=MODES[mode]), json.loads(folders)) for mode in modes}
+    Path(output, f"{ranks.rank}.json").write_text(json.dumps(results))

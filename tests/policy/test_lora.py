@@ -24,7 +24,7 @@ def test_the_reference_is_the_base_without_a_second_copy(llama):
     trained = policy.trained_parameters().keys()
     tiny.shake(policy)
     base, inputs = torch.cat(tiny.naive_logprobs(tiny.load_naive(llama), rollouts)), policy.scorer.prepare(rollouts)
-    with policy.reference() as reference:
+    with policy.reference(policy.scorer) as reference:
         assert reference is policy.scorer
         assert tiny.relative_error(reference(inputs, 1.0), base) < 1e-5
     assert tiny.relative_error(policy.scorer(inputs, 1.0), base) > 0.01

@@ -1,7 +1,8 @@
 """What every sampler must do, run against the embedded one and against the real vLLM."""
 
+import tempfile
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
@@ -17,12 +18,14 @@ from llm_rl.sampling import vllm_engine
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
 from tests import tiny
+from tests.servers import Server
 
 VLLM = pytest.mark.vllm
 BACKENDS = [
     pytest.param(("embedded", "cpu"), id="embedded"),
     pytest.param(("embedded", "cuda"), id="embedded-cuda", marks=pytest.mark.cuda),
     pytest.param(("vllm", "cpu"), id="vllm", marks=VLLM),
+    pytest.param(("server", "cpu"), id="server", marks=VLLM),
     pytest.param(("vllm", "cuda"), id="vllm-cuda", marks=[VLLM, pytest.mark.cuda]),  # sleep is real only here
 ]
 PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [0, *range(4, 44)], [0, 20, 21, 22, 23, 24, 25]]
@@ -42,16 +45,19 @@ class Rig:
             recipe = load_recipe(recipe, ["model.dtype=bfloat16"])
         self.noise = 1e-3 if recipe.model.dtype == "float32" else 0.05
         self.policy = tiny.policy_for(recipe, ranks)
-        self.sampler = start_sampler(backend, self.policy, recipe, ranks, longest_rollout=700)
         self.version = -1
-        self.sync()
+        with ExitStack() as stack:
+            if backend == "server":
+                server = stack.enter_context(closing(Server(recipe))).ready()
+                shared = stack.enter_context(tempfile.TemporaryDirectory())
+                recipe = load_recipe(recipe, [f"sampling.servers={server.url}", f"run.dir={shared}"])
+            self.sampler = stack.enter_context(closing(start_sampler(backend, self.policy, recipe, ranks, 700)))
+            self.sync()
+            self.close = stack.pop_all().close
 
     def sync(self):
         self.version += 1
         self.sampler.load_weights(self.policy.weights(), self.version)
-
-    def close(self):
-        self.sampler.close()
 
     def sample(self, prompts=PROMPTS, count=6, tokens=16, temperature=1.0, seed=0):
         return self.sampler.sample(
@@ -155,7 +161,7 @@ class TestLora(Syncing):
         assert all(".lora_" in name for name, _ in rig.policy.weights())
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend.id != "server"])
 def test_base_weights_are_bit_identical_after_100_lora_syncs(llama, backend):
     with closing(Rig(*backend, llama, "model.lora={rank: 4}", "model.dtype=bfloat16")) as rig:
         base = {name: p.clone() for name, p in rig.policy.model.named_parameters() if not p.requires_grad}

@@ -1,0 +1,141 @@
+"""From the position in the data to each step's scored groups, the same on every rank."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from torch import Tensor
+from transformers import TrainerState, set_seed
+
+from llm_rl import interrupts
+from llm_rl.errors import SamplerLost
+from llm_rl.job import Job
+from llm_rl.memory import explaining_out_of_memory
+from llm_rl.ranks import Ranks
+from llm_rl.records import Group, Row, ScoredGroup
+from llm_rl.runs.checkpoints import Progress
+from llm_rl.sampling.protocol import Request, Sampler, derive_seed
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_RESENDS = 3
+
+
+@dataclass
+class Batch:
+    groups: list[ScoredGroup] = field(default_factory=list)
+    """All that were sampled for the step."""
+    trained: list[int] = field(default_factory=list)
+    """Indices into `groups`."""
+    probe: list[Group] = field(default_factory=list)
+    """From the current weights, where the groups to train on may not be."""
+    metrics: Row = field(default_factory=dict)
+
+
+class Feed:
+    """Each rank samples and scores a share of the prompts, when they are needed."""
+
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        sampler: Sampler,
+        weights: Callable[[], Iterator[tuple[str, Tensor]]],
+        progress: Progress,
+    ) -> None:
+        self._job, self._config, self._ranks = job, job.recipe.sampling, ranks
+        self._sampler, self._weights = sampler, weights
+        self._next_position, self._to_repeat = progress.prompts_seen, list(progress.unfinished)
+        self._version = self._slot = 0
+        self._state = TrainerState()  # what reward functions written for TRL are shown
+
+    @property
+    def position(self) -> tuple[int, list[int]]:
+        """The next position in the data, and the earlier ones that no step has had yet."""
+        return self._next_position, list(self._to_repeat)
+
+    def advance_to(self, progress: Progress, last_step: int) -> None:
+        """Gives the sampler the weights after `progress.step`."""
+        self._version, self._slot, self._state.max_steps = progress.step, 0, last_step
+        self._state.global_step, self._state.epoch = progress.step, progress.prompts_used / self._job.train_size
+        self._send_weights()
+
+    def score(self, requests: list[Request]) -> list[ScoredGroup]:
+        """Outside training, from the current weights."""
+        self._seed_rewards("evaluation")
+        return self._sample_and_score(requests)
+
+    def next_batch(self) -> Batch:
+        self._seed_rewards("training")
+        config, batch = self._config, Batch()
+        wanted, limit = config.prompts_per_step, config.prompts_per_step * (1 + config.max_refills)
+        while (missing := wanted - len(batch.trained)) and len(batch.groups) < limit:
+            prompts_per_kept = (len(batch.groups) + 1) / (len(batch.trained) + 1)
+            for scored in self._take(min(math.ceil(missing * prompts_per_kept), limit - len(batch.groups))):
+                if len(batch.trained) < wanted and not (config.drop_flat and scored.is_flat(config.drop_flat)):
+                    batch.trained.append(len(batch.groups))
+                batch.groups.append(scored)
+        self._sampler.release_memory()
+        if missing:
+            log.warning(
+                "Only %d of %d groups were mixed on '%s', and sampling.max_refills allows no more. Training on those.",
+                len(batch.trained), len(batch.groups), config.drop_flat,
+            )  # fmt: skip
+        batch.metrics = {"sampled_groups": len(batch.groups), "trained_groups": len(batch.trained)}
+        return batch
+
+    def _take(self, count: int) -> list[ScoredGroup]:
+        return self._sample_and_score(list(self._draw(count).values()))
+
+    def _draw(self, count: int) -> dict[int, Request]:
+        """By position in the data."""
+        config, repeated = self._config, self._to_repeat[:count]
+        del self._to_repeat[:count]
+        new = range(self._next_position, self._next_position + count - len(repeated))
+        positions, first_slot = [*repeated, *new], self._slot
+        self._next_position, self._slot = new.stop, first_slot + count
+        seeds = (derive_seed(self._job.recipe.run.seed, self._version + 1, s) for s in range(first_slot, self._slot))
+        return {
+            position: Request(prompt, config.group_size, config.max_new_tokens, config.temperature, seed)
+            for position, prompt, seed in zip(positions, self._job.train_prompts(positions), seeds, strict=True)
+        }
+
+    def _sample_and_score(self, requests: list[Request]) -> list[ScoredGroup]:
+        def work(share: list[Request]) -> list[ScoredGroup]:
+            with explaining_out_of_memory("sampling", self._job.recipe):
+                return self._grade(self._sampler.sample(share))
+
+        return self._ranks.divided(work, requests)
+
+    def _grade(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+        with interrupts.abandonable():
+            return self._job.grader.score(groups, self._state)
+
+    def _seed_rewards(self, purpose: str) -> None:
+        """Users' functions may draw from the global generators. Seeded by the step, they have no state to save."""
+        set_seed(derive_seed(self._job.recipe.run.seed, purpose, self._version, self._ranks.rank) % 2**32)
+
+    def _send_weights(self) -> None:
+        self._recovering(lambda: None, send_first=True)
+
+    def _recovering(self, action: Callable[[], T], send_first: bool = False) -> T:
+        """Sending weights takes every rank, so a sampler that has lost them cannot help itself."""
+        for resends in range(_MAX_RESENDS + 1):
+            try:
+                if send_first or resends:
+                    weights = self._weights()
+                    self._ranks.on_each(lambda: self._load(weights), weights)  # noqa: B023
+                return action()
+            except SamplerLost as error:
+                if resends == _MAX_RESENDS:
+                    raise
+                log.warning("%s", error)
+        raise AssertionError("unreachable")
+
+    def _load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        with explaining_out_of_memory("sampling", self._job.recipe):
+            self._sampler.load_weights(weights, self._version)

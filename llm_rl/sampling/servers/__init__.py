@@ -1,0 +1,1 @@
+"""Separate vLLM servers: starting and guarding one, and sampling from several."""

@@ -1,0 +1,93 @@
+"""`llm-rl sampler`: the vLLM server that a recipe needs."""
+
+import ipaddress
+import json
+import logging
+import os
+import socket
+import sys
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import torch
+
+from llm_rl.config import Recipe
+from llm_rl.errors import InputError
+from llm_rl.policy.description import ModelDescription, compute_dtype, describe_model, room_for_prompt
+from llm_rl.ranks import Ranks, default_device
+from llm_rl.sampling import vllm_settings
+from llm_rl.sampling.servers import contract
+from llm_rl.sampling.vllm_engine import obstacle_to_vllm
+
+log = logging.getLogger(__name__)
+
+_MIN_TOKEN_CHARACTERS = 16
+_SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"  # always one API process, which the guard relies on
+
+
+def offer_for(recipe: Recipe, model: ModelDescription, dtype: torch.dtype, max_tokens: int) -> contract.Offer:
+    lora, sampling = recipe.model.lora, recipe.sampling
+    transfer, dtype_name = "files" if lora else sampling.transfer, str(dtype).removeprefix("torch.")
+    rank = lora.rank if lora else 0
+    return contract.Offer(model.base, dtype_name, rank, transfer, max_tokens, sampling.tensor_parallel)
+
+
+def become_server(recipe: Recipe, host: str, port: int) -> NoReturn:
+    """Replaces this process, so that signals reach vLLM itself."""
+    _check_address(host, port)
+    model, ranks = describe_model(recipe.model.name), Ranks(default_device())
+    environment = dict(os.environ)  # before the settings for an engine inside this process are added
+    if obstacle := obstacle_to_vllm(recipe.model, model, ranks):
+        raise InputError(f"{obstacle}.")
+    vllm_settings.check_tensor_parallel(recipe, model)
+    dtype = compute_dtype(recipe.model, ranks.device)
+    offer = offer_for(recipe, model, dtype, room_for_prompt(recipe, model) + recipe.sampling.max_new_tokens)
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment = defaults | environment | {
+        contract.OFFER_VARIABLE: json.dumps(asdict(offer)),
+        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that change weights
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_API_KEY": "",  # the guard asks for the token
+        "VLLM_HOST_IP": "127.0.0.1",  # for its workers' own sockets
+        "GLOO_SOCKET_IFNAME": "lo",
+    }  # fmt: skip
+    arguments = _server_arguments(recipe, model, ranks, offer) | {"host": host, "port": port}
+    flags = [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in arguments.items()]
+    log.info("Starting vLLM for %s on %s, port %d.", model.base, host, port)
+    # -P keeps a folder named vllm in the working directory from hiding the library.
+    os.execve(sys.executable, [sys.executable, "-P", "-m", _SERVER_MODULE, *flags], environment)
+
+
+def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, offer: contract.Offer) -> dict[str, Any]:
+    dtype = getattr(torch, offer.dtype)
+    arguments = vllm_settings.engine_arguments(recipe, model, dtype, offer.max_tokens) | {
+        "served_model_name": contract.MODEL_NAME,
+        "middleware": "llm_rl.sampling.servers.guard.Guard",
+        "scheduling_policy": "priority",
+        "disable_uvicorn_access_log": True,
+    }
+    if recipe.model.lora:  # a request keeps the adapter that it started with
+        arguments["max_loras"] = recipe.sampling.max_staleness + 1
+    if offer.transfer == "nccl":
+        arguments["weight_transfer_config"] = json.dumps({"backend": "nccl"})
+    if ranks.device.type == "cpu":
+        sequences = vllm_settings.concurrent_sequences(recipe, ranks.device, 1)
+        wanted = vllm_settings.cpu_cache_bytes(model, dtype, sequences, offer.max_tokens)
+        share = recipe.sampling.memory_share
+        cache_bytes = min(wanted, int(share * ranks.memory_bytes)) // offer.workers
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": share}
+    return arguments
+
+
+def _check_address(host: str, port: int) -> None:
+    try:
+        family, *_ = (found := socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+        is_loopback = all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+        if not is_loopback and len(os.environ.get(contract.TOKEN_VARIABLE, "")) < _MIN_TOKEN_CHARACTERS:
+            raise InputError(
+                f"Whoever reaches {host} could replace the server's weights. Set {contract.TOKEN_VARIABLE} to a secret "
+                f"of {_MIN_TOKEN_CHARACTERS} or more characters, here and for the trainer, or leave out --host."
+            )
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise InputError(f"Cannot listen on '{host}', port {port}: {error}. Change --host or --port.") from None

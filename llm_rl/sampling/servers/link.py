@@ -1,0 +1,142 @@
+"""The trainer's connection to one server. Everything here runs on the sampler's event loop."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+
+from llm_rl.errors import InputError, TrainingError, briefly
+from llm_rl.sampling.servers import contract
+
+log = logging.getLogger(__name__)
+
+_CLAIM_SECONDS = 10
+_CHECK_SECONDS = 1
+
+
+class ServerDown(Exception):
+    """It is not there, does not answer, or has restarted."""
+
+
+class Link:
+    def __init__(self, url: str, session: str, patience: float) -> None:
+        self.url, self._patience = url, patience
+        self._headers = {contract.SESSION_HEADER: session}
+        if token := os.environ.get(contract.TOKEN_VARIABLE):
+            self._headers["authorization"] = f"Bearer {token}"
+        self._http: aiohttp.ClientSession | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._requests: set[asyncio.Task[Any]] = set()
+        self.offer: contract.Offer | None = None
+        """Set for as long as the claim holds."""
+        self.weights: tuple[int, str] | None = None
+        """The version that it samples from, and the name under which to ask for it."""
+        self.problem = "it was not asked"
+        self.sampling, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
+
+    async def claim(self, needed: contract.Offer) -> None:
+        # vLLM closes a connection after 5 idle seconds, so ours must be given up first.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        self._http = self._http or aiohttp.ClientSession(headers=self._headers, connector=connector)
+        offer = contract.Offer(**await self.call(contract.CLAIM_ROUTE, seconds=min(_CLAIM_SECONDS, self._patience)))
+        self.offer = offer
+        if shortfall := offer.shortfall(needed):
+            raise InputError(f"The server {self.url} does not suit this run: {shortfall}. Start it with this recipe.")
+        # Whatever it is doing was asked for by an earlier attempt.
+        await self.call("/pause?mode=abort")
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def call(self, route: str, body: Any = None, method: str = "POST", seconds: float | None = 0) -> Any:
+        """By default it may take `run.patience_seconds`. Any failure but a refusal ends the claim."""
+        request = asyncio.create_task(self._request(method, route, body, self._patience if seconds == 0 else seconds))
+        self._requests.add(request)
+        try:
+            await asyncio.wait([request])
+            if request.cancelled():
+                raise ServerDown(self.problem)
+            return request.result()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            problem = "it does not answer" if isinstance(error, TimeoutError) else briefly(error)
+            raise ServerDown(self.give_up(problem)) from None
+        finally:
+            self._requests.discard(request)
+            request.cancel()
+
+    async def ask_workers(self, method: str, *arguments: str) -> list[Any]:
+        return (await self.call("/collective_rpc", {"method": method, "args": arguments}))["results"]
+
+    async def complete(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        """It may take any time: `_watch` tells a slow server from a dead one."""
+        self._count_idle_time()
+        self.sampling += 1
+        try:
+            choices = (await self.call("/v1/completions", body, seconds=None))["choices"]
+        finally:
+            self._count_idle_time()
+            self.sampling -= 1
+        if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
+            raise ServerDown(self.give_up("it abandoned a request"))
+        return choices
+
+    def give_up(self, problem: str) -> str:
+        if self.offer:
+            log.warning("The server %s is down (%s). It will be asked again at the next sync.", self.url, problem)
+        self.offer, self.weights, self.problem = None, None, problem
+        for task in (*self._requests, self._watcher):
+            if task and task is not asyncio.current_task():
+                task.cancel()
+        return problem
+
+    def take_idle_time(self) -> float:
+        self._count_idle_time()
+        idle, self._idle = self._idle, 0.0
+        return idle
+
+    async def close(self) -> None:
+        self.offer = None
+        self.give_up("the run has ended")
+        if self._http:
+            with suppress(ServerDown, TrainingError):
+                await self.call(contract.RELEASE_ROUTE, seconds=2)
+            await self._http.close()
+
+    async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> Any:
+        assert self._http
+        options: dict[str, Any] = {"json": body, "timeout": aiohttp.ClientTimeout(seconds), "allow_redirects": False}
+        async with self._http.request(method, self.url + route, **options) as response:
+            status, text = response.status, await response.text(errors="replace")
+        if status == 200 and (response.content_type == "application/json" or route != contract.CLAIM_ROUTE):
+            return json.loads(text) if response.content_type == "application/json" else text
+        reason = f"{status} {briefly(Exception(text))}"
+        if status == contract.NOT_CLAIMED:
+            raise ServerDown(self.give_up("it has restarted"))
+        if status == contract.HELD_BY_ANOTHER:  # if that run has died, its claim soon lapses
+            raise ServerDown(self.give_up("another run is using it"))
+        if status >= 500:
+            raise ServerDown(self.give_up(reason))
+        if route != contract.CLAIM_ROUTE:
+            raise TrainingError(f"The server {self.url} refused {route}: {reason}")
+        if status == 401:
+            raise InputError(f"Cannot use the server {self.url}: {reason}")
+        raise InputError(
+            f"{self.url} is not a server started by `llm-rl sampler` ({status}). Correct sampling.servers."
+        )
+
+    async def _watch(self) -> None:
+        """This route is answered by the engine itself. Asking also keeps the claim alive."""
+        try:
+            while True:
+                await asyncio.sleep(_CHECK_SECONDS)
+                await self.call("/is_paused", method="GET")
+        except (ServerDown, TrainingError) as error:
+            self.give_up(str(error))
+
+    def _count_idle_time(self) -> None:
+        now = time.perf_counter()
+        self._idle += 0 if self.sampling else now - self._idle_since
+        self._idle_since = now

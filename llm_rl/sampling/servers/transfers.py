@@ -1,0 +1,93 @@
+"""Getting weights to servers through the run's folder."""
+
+import shutil
+from collections import deque
+from pathlib import Path
+from typing import Any, Protocol
+
+from llm_rl.errors import TrainingError, writing_to
+from llm_rl.policy.lora import write_adapter
+from llm_rl.policy.saving import as_in_checkpoint
+from llm_rl.sampling.servers import contract
+from llm_rl.sampling.servers.fleet import Fleet
+from llm_rl.sampling.servers.link import Link
+from llm_rl.sampling.vllm_worker import check_adapter, check_loaded
+from llm_rl.tensor_files import NamedTensors, write_tensors
+
+
+class Transfer(Protocol):
+    def send(self, weights: NamedTensors, version: int) -> None:
+        """Afterwards, each claimed server either samples from these weights or has been given up."""
+
+    def close(self) -> None: ...
+
+
+async def pause(link: Link) -> None:
+    """Requests in flight wait, and lose their cached keys. They go on under the new weights."""
+    await link.call("/pause?mode=keep&clear_cache=true")
+
+
+async def resume(link: Link, version: int, name: str = contract.MODEL_NAME) -> None:
+    await link.call("/resume")
+    if link.offer:
+        link.weights = version, name
+
+
+class FileTransfer:
+    def __init__(self, fleet: Fleet, model: Any, folder: Path) -> None:
+        self._fleet, self._model, self._folder = fleet, model, folder
+
+    def send(self, weights: NamedTensors, version: int) -> None:
+        # A new name each time, because a network file system may remember what an old one held.
+        folder = self._folder / f"{self._fleet.attempt}-{version}"
+
+        async def load(link: Link) -> None:
+            await pause(link)
+            check_loaded(await link.ask_workers("llm_rl_load_files", str(folder)))
+            await resume(link, version)
+
+        try:
+            with writing_to(folder):
+                folder.mkdir(parents=True)
+                write_tensors(as_in_checkpoint(self._model, weights), folder, "model")
+            self._fleet.on_each(self._fleet.claimed, load)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class AdapterTransfer:
+    """Each version is an adapter of its own, with its own prefix cache, so the servers never pause."""
+
+    def __init__(self, fleet: Fleet, settings: Any, folder: Path, max_staleness: int) -> None:
+        self._fleet, self._settings, self._folder, self._max_staleness = fleet, settings, folder, max_staleness
+        self._in_use: deque[tuple[int, Path]] = deque()
+        self._sent = 0
+
+    def send(self, weights: NamedTensors, version: int) -> None:
+        self._sent += 1
+        weights, folder = list(weights), self._folder / f"{self._fleet.attempt}-{self._sent}"
+        with writing_to(folder):
+            write_adapter(self._settings, weights, folder)
+        self._in_use.append((version, folder))
+        while self._in_use[0][0] < version - self._max_staleness:
+            shutil.rmtree(self._in_use.popleft()[1], ignore_errors=True)
+
+        async def load(link: Link) -> None:
+            wanted = {contract.MODEL_NAME, *(folder.name for _, folder in self._in_use)}
+            for model in (await link.call("/v1/models", method="GET"))["data"]:
+                if model["id"] not in wanted:
+                    await link.call("/v1/unload_lora_adapter", {"lora_name": model["id"]})
+            try:
+                await link.call("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            except TrainingError as error:
+                raise TrainingError(f"{error}\nThe server must share run.dir with the trainer.") from None
+            check_adapter(weights, await link.ask_workers("llm_rl_adapter_entries"))
+            await resume(link, version, folder.name)
+
+        self._fleet.on_each(self._fleet.claimed, load)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,72 @@
+"""How vLLM must be set up and asked, wherever it runs, to sample the trainer's policy exactly."""
+
+import math
+from typing import Any
+
+import torch
+
+from llm_rl.config import Recipe
+from llm_rl.errors import InputError
+from llm_rl.policy.description import ModelDescription, cache_bytes_per_token
+from llm_rl.records import Completion, Group
+from llm_rl.sampling.protocol import Request
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
+_CPU_BLOCK_TOKENS = 128
+
+
+def engine_arguments(
+    recipe: Recipe, model: ModelDescription, dtype: torch.dtype, longest_rollout: int
+) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": model.base,
+        "dtype": str(dtype).removeprefix("torch."),
+        "max_model_len": longest_rollout,
+        "tensor_parallel_size": recipe.sampling.tensor_parallel,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "worker_extension_cls": "llm_rl.sampling.vllm_worker.WorkerExtension",
+    }
+    if lora := recipe.model.lora:
+        rank = next(rank for rank in _LORA_RANKS if rank >= lora.rank)
+        return arguments | {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+    # Starting from noise saves a load, and makes a weight that the sync never reaches show in the first gap.
+    return arguments | {"load_format": "dummy"}
+
+
+def check_tensor_parallel(recipe: Recipe, model: ModelDescription, devices: int = 0, their_name: str = "") -> None:
+    size, heads = recipe.sampling.tensor_parallel, getattr(model.config.get_text_config(), "num_attention_heads", 0)
+    for count, name in ((devices, their_name), (heads, "attention heads")):
+        if count % size:
+            raise InputError(f"sampling.tensor_parallel={size} must divide the number of {name}, which is {count}.")
+
+
+def concurrent_sequences(recipe: Recipe, device: torch.device, engines: int) -> int:
+    per_step = math.ceil(recipe.sampling.prompts_per_step / engines) * recipe.sampling.group_size
+    return min(max(per_step, 64), _MAX_SEQUENCES[device.type])
+
+
+def cpu_cache_bytes(model: ModelDescription, dtype: torch.dtype, sequences: int, longest_rollout: int) -> int:
+    """On a CPU, vLLM does not size its cache by itself."""
+    return sequences * (longest_rollout + _CPU_BLOCK_TOKENS) * cache_bytes_per_token(model.config, dtype)
+
+
+def sampling_parameters(request: Request, stop_ids: frozenset[int]) -> dict[str, Any]:
+    return {
+        # vLLM refuses several greedy completions of one prompt; they would be equal anyway.
+        "n": request.count if request.temperature else 1,
+        "temperature": request.temperature,
+        "max_tokens": request.max_new_tokens,
+        "seed": request.seed,
+        "stop_token_ids": sorted(stop_ids),
+        "logprobs": 0,
+    }
+
+
+def group_of(
+    request: Request, outputs: list[tuple[list[int], list[float]]], stop_ids: frozenset[int], version: int
+) -> Group:
+    completions = [Completion(token_ids, logprobs, token_ids[-1] not in stop_ids) for token_ids, logprobs in outputs]
+    return Group(request.prompt, completions * (request.count // len(completions)), version)

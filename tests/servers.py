@@ -1,0 +1,51 @@
+"""Real vLLM servers, started by `llm-rl sampler` on loopback."""
+
+import os
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+from llm_rl.recipe import write_recipe
+from tests.launching import free_port, running, wait_until
+
+
+class Server:
+    def __init__(self, recipe, **environment):
+        self._folder = tempfile.TemporaryDirectory()
+        self._recipe, self.log = Path(self._folder.name, "recipe.yaml"), Path(self._folder.name, "log")
+        write_recipe(recipe, self._recipe)
+        self._environment, self._running = os.environ | {"OMP_NUM_THREADS": "1"} | environment, ExitStack()
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        command = [sys.executable, "-m", "llm_rl", "sampler", str(self._recipe), "--port", str(self.port)]
+        self.process = self._running.enter_context(running(command, self.log, env=self._environment))
+
+    def ready(self):
+        try:
+            wait_until(lambda: self.status("/health", "GET"), process=self.process)
+        except AssertionError:
+            raise AssertionError(self.log.read_text()[-6000:]) from None
+        return self
+
+    def status(self, route, method="POST", **headers):
+        request = urllib.request.Request(self.url + route, headers=headers, method=method)
+        try:
+            with urllib.request.urlopen(request, timeout=2) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            return error.code
+        except OSError:
+            return None
+
+    def kill(self):
+        self._running.close()
+
+    def close(self):
+        self.kill()
+        self._folder.cleanup()
