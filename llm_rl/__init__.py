@@ -27,15 +27,17 @@ def train(
     """
     # Imported by stages, so that a mistake in the recipe is reported before torch has loaded.
     from llm_rl.recipe import load_recipe
+    from llm_rl.watchdog import watching_ranks
 
     changes = [overrides] if isinstance(overrides, str) else list(overrides)
     changes += [] if dataset is None else ["data.train=null"]
     changes += [] if eval_dataset is None else ["data.eval=null", "data.holdout=null"]
     loaded = load_recipe(recipe, changes)
 
-    from llm_rl.job import prepare_job
-    from llm_rl.loop import run_job
-    from llm_rl.rewards import reward_errors_as_input
+    with watching_ranks(loaded.run.patience_seconds):
+        from llm_rl.job import prepare_job
+        from llm_rl.loop import run_job
+        from llm_rl.rewards import reward_errors_as_input
 
-    with reward_errors_as_input():
-        return run_job(prepare_job(loaded, [rewards] if callable(rewards) else rewards, dataset, eval_dataset))
+        with reward_errors_as_input():
+            return run_job(prepare_job(loaded, [rewards] if callable(rewards) else rewards, dataset, eval_dataset))

@@ -25,6 +25,9 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     ranks, job, folder = _planned_ranks(launch, processes, gpu_gib), prepare_job(recipe), RunFolder(recipe.run.dir)
     backend = choose_backend(recipe, job.model, ranks)
     folder.check(job.identity())
+    existing = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"Cannot write to {folder.path}. Set another run.dir.")
     footprint = Footprint.of(recipe, job.model, backend, ranks, job.longest_rollout)
     saved = folder.checkpoint_steps()
     yield f"Model:    {recipe.model.name}, {footprint.parameters:,} parameters, {footprint.trained:,} trained"
@@ -36,8 +39,8 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
 
 
 def _planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | None) -> Ranks:
-    if processes == 0 or (gpu_gib is not None and not 0 < gpu_gib < 1e6):
-        raise InputError("--num_processes and --gpu-memory must be above 0.")
+    if processes == 0 or (gpu_gib is not None and not 1 <= gpu_gib < 1e6):
+        raise InputError("--num_processes and --gpu-memory must be 1 or more.")
     if launch is None and processes is None:
         ranks = Ranks.join()
     else:

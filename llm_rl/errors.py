@@ -17,6 +17,10 @@ class SamplerLost(TrainingError):
     """No sampler holds the current weights any more. Sending them again may bring one back."""
 
 
+class OutOfMemory(TrainingError):
+    """On this rank alone, perhaps in the middle of a collective."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal asked the run to stop. Its argument is the signal's number."""
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,7 +13,6 @@ from transformers import TrainerState, set_seed
 from llm_rl import interrupts
 from llm_rl.errors import SamplerLost
 from llm_rl.job import Job
-from llm_rl.memory import explaining_out_of_memory
 from llm_rl.ranks import Ranks
 from llm_rl.records import Group, Row, ScoredGroup
 from llm_rl.runs.checkpoints import Progress
@@ -62,7 +62,7 @@ class Feed:
         """Gives the sampler the weights after `progress.step`."""
         self._version, self._slot, self._state.max_steps = progress.step, 0, last_step
         self._state.global_step, self._state.epoch = progress.step, progress.prompts_used / self._job.train_size
-        self._send_weights()
+        self._recovering(self._send_weights)
 
     def score(self, requests: list[Request]) -> list[ScoredGroup]:
         """Outside training, from the current weights."""
@@ -105,11 +105,7 @@ class Feed:
         }
 
     def _sample_and_score(self, requests: list[Request]) -> list[ScoredGroup]:
-        def work(share: list[Request]) -> list[ScoredGroup]:
-            with explaining_out_of_memory("sampling", self._job.recipe):
-                return self._grade(self._sampler.sample(share))
-
-        return self._ranks.divided(work, requests)
+        return self._ranks.divided(lambda share: self._grade(self._sampler.sample(share)), requests)
 
     def _grade(self, groups: Sequence[Group]) -> list[ScoredGroup]:
         with interrupts.abandonable():
@@ -120,22 +116,16 @@ class Feed:
         set_seed(derive_seed(self._job.recipe.run.seed, purpose, self._version, self._ranks.rank) % 2**32)
 
     def _send_weights(self) -> None:
-        self._recovering(lambda: None, send_first=True)
+        weights = self._weights()
+        self._ranks.on_each(lambda: self._sampler.load_weights(weights, self._version), weights)
 
-    def _recovering(self, action: Callable[[], T], send_first: bool = False) -> T:
+    def _recovering(self, action: Callable[[], T]) -> T:
         """Sending weights takes every rank, so a sampler that has lost them cannot help itself."""
-        for resends in range(_MAX_RESENDS + 1):
+        for _ in range(_MAX_RESENDS):
             try:
-                if send_first or resends:
-                    weights = self._weights()
-                    self._ranks.on_each(lambda: self._load(weights), weights)  # noqa: B023
                 return action()
             except SamplerLost as error:
-                if resends == _MAX_RESENDS:
-                    raise
                 log.warning("%s", error)
-        raise AssertionError("unreachable")
-
-    def _load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        with explaining_out_of_memory("sampling", self._job.recipe):
-            self._sampler.load_weights(weights, self._version)
+            with suppress(SamplerLost):  # the next try will say so
+                self._send_weights()
+        return action()

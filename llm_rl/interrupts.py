@@ -1,5 +1,6 @@
 """Signals that ask a run to stop. They take effect only where the weights are those of a finished step."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -40,6 +41,12 @@ def deferring_signals() -> Iterator[None]:
 def pending() -> int:
     """The number of the signal that is waiting, or 0."""
     return _received[0] if _received else 0
+
+
+def request_stop() -> None:
+    """From any thread: as if a signal had come, unless one has, or there is no loop to stop."""
+    if not _received and signal.getsignal(signal.SIGTERM) is _handle:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def check() -> None:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from llm_rl import interrupts
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.display import ProgressDisplay
-from llm_rl.errors import TrainingError
+from llm_rl.errors import InputError, OutOfMemory, TrainingError
 from llm_rl.evaluation.held_out import evaluation_requests, evaluation_summary
 from llm_rl.feed import Batch, Feed
 from llm_rl.health import Health
@@ -28,7 +28,6 @@ from llm_rl.runs.rows import rollout_rows, training_summary
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.gap import check_sampler_gap
 from llm_rl.server_feed import ServerFeed
-from llm_rl.watchdog import watching_ranks
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,6 @@ def run_job(job: Job) -> TrainingResult:
     ranks, folder, identity = Ranks.join(), RunFolder(job.recipe.run.dir), job.identity()
     backend = choose_backend(job.recipe, job.model, ranks)
     with ExitStack() as stack:
-        stack.enter_context(watching_ranks(ranks, job.recipe.run.patience_seconds))
         stack.callback(folder.release)
         ranks.on_main(lambda: folder.claim(identity))
         progress = ranks.on_main(lambda: resume_point(folder))
@@ -94,7 +92,7 @@ class Loop:
     def run(self, first_is_evaluated: bool) -> None:
         evaluates = not first_is_evaluated and self.job.evaluates_after(self.progress.step, self.last_step)
         while evaluates or self.progress.step < self.last_step:
-            with self.saving_if_stopped():
+            with self.saving_if_stopped("sampling"):
                 self.ranks.on_each(interrupts.check)
                 started = time.perf_counter()
                 self.feed.advance_to(self.progress, self.last_step)
@@ -119,7 +117,7 @@ class Loop:
         trained, lr = [batch.groups[index] for index in batch.trained], learning_rate(self.recipe, step, self.last_step)
         advantages = group_advantages([scored.rewards for scored in trained], self.recipe.algorithm.advantage)
         probe = batch.probe or ([] if trained else [batch.groups[0].group])
-        with self.saving_if_out_of_memory():
+        with self.saving_if_stopped("the update"):
             report = self.learner.update(
                 rollouts_of([scored.group for scored in trained], advantages),
                 lr,
@@ -174,28 +172,23 @@ class Loop:
             write_checkpoint(self.folder, self.progress, lambda path: policy.save(path, weights), state)
             keep_newest(self.folder, self.recipe.run.keep_checkpoints)
 
-        self.ranks.on_main(write, weights, *state.values())
+        with explaining_out_of_memory("saving", self.recipe):
+            self.ranks.on_main(write, weights, *state.values())
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
 
     @contextmanager
-    def saving_if_stopped(self) -> Iterator[None]:
-        """Around work that leaves the weights alone, and whose failures all ranks share."""
+    def saving_if_stopped(self, phase: str) -> Iterator[None]:
+        """Saving needs the weights of a finished step, and all ranks at the same place."""
         try:
-            yield
-        except (KeyboardInterrupt, TrainingError):
-            if self.saved_step < self.progress.step:
-                log.info("Saving step %d before stopping.", self.progress.step)
-                self.save()
-            raise
-
-    @contextmanager
-    def saving_if_out_of_memory(self) -> Iterator[None]:
-        """That is possible before the update's first optimizer step, and where no other rank is in the middle of it."""
-        steps_before = self.learner.optimizer_steps
-        try:
-            with explaining_out_of_memory("the update", self.learner.recipe):
+            with explaining_out_of_memory(phase, self.learner.recipe):
                 yield
-        except TrainingError:
-            if not self.ranks.sharding.stage and self.learner.optimizer_steps == steps_before:
+        except (KeyboardInterrupt, InputError, TrainingError) as failure:
+            if isinstance(failure, OutOfMemory):
+                is_whole = self.learner.optimizer_steps == self.progress.optimizer_steps
+                can_save = is_whole and not self.ranks.sharding.stage
+            else:
+                can_save = phase == "sampling"  # there, `Ranks` raises these on all
+            if can_save and self.saved_step < self.progress.step:
+                log.info("Saving step %d before stopping.", self.progress.step)
                 self.save()
             raise

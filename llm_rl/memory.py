@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from llm_rl.config import MemoryConfig, Recipe
-from llm_rl.errors import TrainingError, briefly, is_out_of_memory
+from llm_rl.errors import OutOfMemory, TrainingError, briefly, is_out_of_memory
 from llm_rl.footprint import GIB, Footprint
 from llm_rl.job import Job
 from llm_rl.learner.memory import fastest_budget
@@ -84,7 +84,7 @@ def explaining_out_of_memory(phase: str, recipe: Recipe) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, TrainingError) or not is_out_of_memory(error):
             raise
-        raise TrainingError(
+        raise OutOfMemory(
             f"Out of memory in {phase} ({briefly(error)[:120]}).\n"
             f"{_what_to_lower(phase, recipe)} The same command with that change resumes the run."
         ) from None
@@ -93,7 +93,7 @@ def explaining_out_of_memory(phase: str, recipe: Recipe) -> Iterator[None]:
 def _what_to_lower(phase: str, recipe: Recipe) -> str:
     if phase == "sampling":
         return f"Set sampling.memory_share={recipe.sampling.memory_share / 2:.2g}."
-    if phase == "loading":
+    if phase in ("loading", "saving"):
         return "Lower sampling.memory_share, or launch with zero3.yaml; `llm-rl check` compares the choices."
     budget = f"Set memory.micro_batch_tokens={max((recipe.memory.micro_batch_tokens or 0) // 2, 1)}"
     if recipe.memory.activation_checkpointing:

@@ -13,7 +13,7 @@ from llm_rl.sampling.protocol import Request, derive_seed
 from llm_rl.sampling.servers.sampler import ServerSampler
 
 _PROBE_COMPLETIONS, _PROBE_TOKENS = 4, 32
-_URGENT = -1  # servers take low priorities first, and training requests have their version
+_URGENT = -1  # before any version
 
 
 @dataclass
@@ -21,7 +21,8 @@ class _Ticket:
     """Every rank has the tickets. Only the main rank has their futures and results."""
 
     request: Request
-    priority: int
+    version: int
+    """Of the weights when it was drawn. Servers take the lowest first."""
     is_due: bool = False
     future: Future[Group] | None = None
     scored: ScoredGroup | None = None
@@ -50,7 +51,8 @@ class ServerFeed(Feed):
         probes = self._start_probes() if self._config.max_staleness and self._ranks.is_main else []
         batch = super().next_batch()
         batch.probe = self._recovering(lambda: self._ranks.on_main(lambda: [self._result(p) for p in probes]))
-        self._ahead = len(batch.groups)
+        is_full = len(batch.trained) == self._config.prompts_per_step
+        self._ahead = batch.trained[-1] + 1 if is_full else len(batch.groups)  # as many as this step needed
         ages = [self._version - batch.groups[index].group.weight_version for index in batch.trained]
         batch.metrics |= {"staleness": mean(ages), "max_staleness": max(ages, default=None)}
         batch.metrics |= {"trainer_wait_seconds": self._waited, "sampler_wait_seconds": self._sampler.take_idle_time()}
@@ -62,7 +64,7 @@ class ServerFeed(Feed):
         for position, request in self._draw(max(shortfall, 0)).items():
             self._tickets[position] = _Ticket(request, self._version)
         for ticket in self._tickets.values():
-            ticket.is_due = self._version - ticket.priority >= self._config.max_staleness
+            ticket.is_due = self._version - ticket.version >= self._config.max_staleness
         taken = self._collect(self._tickets, count)
         for position in taken:
             del self._tickets[position]
@@ -79,7 +81,7 @@ class ServerFeed(Feed):
         """All that are due, and enough others to make `count`."""
         futures = {}
         for key, ticket in tickets.items():
-            futures[key] = ticket.future = ticket.future or self._sampler.submit(ticket.request, ticket.priority)
+            futures[key] = ticket.future = ticket.future or self._sampler.submit(ticket.request, ticket.version)
         while True:
             chosen = [key for key, ticket in tickets.items() if ticket.is_due or ticket.scored]
             others = [key for key, ticket in tickets.items() if not (ticket.is_due or ticket.scored)]

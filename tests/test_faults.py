@@ -152,6 +152,7 @@ DAMAGE = {
     "a flipped bit": lambda folder: flip_a_byte(folder / "training" / "exp_avg.safetensors"),
     "a short file": lambda folder: os.truncate(folder / "model.safetensors", 1000),
     "a lost file": lambda folder: (folder / "training" / "master.safetensors").unlink(),
+    "an empty config": lambda folder: (folder / "config.json").write_text(""),
     "an empty record": lambda folder: (folder / "training" / "progress.json").write_text(""),
     "another record": lambda folder: (folder / "training" / "progress.json").write_text("[]"),
 }
@@ -161,7 +162,7 @@ DAMAGE = {
 def test_a_damaged_newest_checkpoint_is_set_aside_for_the_one_before(recipe, tmp_path, damage):
     DAMAGE[damage](llm_rl.train(recipe, ["run.steps=3"]).checkpoint)
     assert_same_run(llm_rl.train(recipe), llm_rl.train(recipe, [f"run.dir={tmp_path / 'unbroken'}"]))
-    assert len(list(Path(recipe.run.dir).glob("checkpoints/step-3.damaged-*/config.json"))) == 1
+    assert len(list(Path(recipe.run.dir).glob("checkpoints/step-3.damaged-*/tokenizer.json"))) == 1
 
 
 @pytest.mark.parametrize("damage", [DAMAGE["a flipped bit"], lambda folder: shutil.rmtree(folder / "training")])

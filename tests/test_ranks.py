@@ -119,6 +119,32 @@ def test_a_signal_to_one_of_two_machines_ends_both_in_time(recipe, train, tmp_pa
     assert len(llm_rl.train(recipe, [*ENDLESS, f"run.steps={step + 1}"]).metrics) == step + 1
 
 
+def test_ranks_whose_launcher_dies_as_they_start_do_not_stay(train, tmp_path):
+    with running(launcher(*train, *ENDLESS), tmp_path / "log") as parent:
+        wait_until(lambda: len(parent.children()) == 2 and all(c.num_threads() > 1 for c in parent.children()))
+        workers = parent.children()
+        try:
+            parent.kill()
+            wait_until(lambda: all(map(has_ended, workers)), seconds=10)
+        finally:
+            for worker in filter(lambda worker: not has_ended(worker), workers):
+                worker.kill()
+
+
+def test_a_signal_to_an_idle_rank_abandons_the_busy_one(recipe, train, tmp_path):
+    (tmp_path / "hangs.py").write_text(
+        "import os, signal, time\n"
+        "def digit_share(completions, trainer_state):\n"
+        "    if trainer_state.global_step == 1:\n"
+        "        time.sleep(600) if os.environ['RANK'] == '0' else os.kill(os.getpid(), signal.SIGUSR1)\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    command = launcher(*train, f"rewards.0.function={tmp_path / 'hangs.py'}:digit_share")
+    with running(command, tmp_path / "log") as parent:
+        assert parent.wait(90) != 0
+    assert saved_steps(recipe) == [1]
+
+
 def test_a_full_disk_on_the_main_rank_ends_all_ranks_with_its_message(recipe, train, tmp_path):
     command = launcher(*train, "run.eval_every=0", config="zero3")
     limited = ["bash", "-c", 'ulimit -f 200; exec "$@"', "bash", *command]

@@ -18,7 +18,6 @@ import llm_rl
 from llm_rl.cli import main
 from llm_rl.recipe import write_recipe
 from llm_rl.sampling.servers import contract, nccl
-from llm_rl.sampling.servers.link import Link
 from llm_rl.sampling.servers.sampler import ServerSampler
 from tests import tiny
 from tests.launching import free_port, launcher, read_lines, running
@@ -178,6 +177,16 @@ def test_an_unsuitable_server_is_refused(recipe, servers, monkeypatch, settings,
 
 
 @VLLM
+def test_one_hard_step_does_not_make_later_ones_sample_too_much(recipe, servers):
+    def flat_at_first(completions, trainer_state):
+        return [index % 2 * min(trainer_state.global_step, 1) for index in range(len(completions))]
+
+    settings = [*using(servers["full"]), "sampling.drop_flat=flat_at_first", "sampling.max_staleness=1", "run.steps=8"]
+    result = llm_rl.train(recipe, [*settings, "run.eval_every=0"], rewards=flat_at_first, dataset=MANY_PROMPTS)
+    assert [row["sampled_groups"] for row in result.metrics[4:]] == [4] * 4
+
+
+@VLLM
 def test_a_frozen_server_ends_the_run_in_time_with_its_step_saved(recipe, servers):
     server, frozen_at = servers["spare"], []
     engine = server.process.children(recursive=True)
@@ -230,9 +239,7 @@ def test_a_server_beyond_loopback_needs_a_token(monkeypatch, capfd):
 def test_the_nccl_messages_are_those_that_vllm_parses():
     from vllm.distributed.weight_transfer import nccl_common, nccl_engine
 
-    link = Link("http://127.0.0.1:8000", "", 1)
-    link.offer = contract.Offer("", "", 0, "nccl", 0, workers=2)
-    info = nccl_common.NCCLWeightTransferInitInfo(**nccl.rendezvous(link))
+    info = nccl_common.NCCLWeightTransferInitInfo(**nccl.rendezvous("http://127.0.0.1:8000", workers=2))
     assert (info.master_address, info.world_size, info.packed) == ("127.0.0.1", 3, False)
     update = nccl_engine.NCCLWeightTransferUpdateInfo(**nccl.announcement({"w": torch.ones(2, 3).bfloat16()}))
     assert (update.names, getattr(torch, update.dtype_names[0]), update.shapes) == (["w"], torch.bfloat16, [[2, 3]])

@@ -50,7 +50,8 @@ def write_checkpoint(
             for kind, tensors in state.items():
                 write_tensors(tensors, partial / _TRAINING, kind)
             names = sorted(str(file.relative_to(partial)) for file in partial.rglob("*.safetensors"))
-            record = asdict(progress) | {"crc32": _checksums(partial, names)}
+            settings = (file.name for file in partial.glob("*.json"))
+            record = asdict(progress) | {"crc32": _checksums(partial, names), "json": sorted(settings)}
             (partial / _PROGRESS).write_text(json.dumps(record) + "\n")
             for written in (*partial.rglob("*"), partial, *folder.path.glob("*.jsonl")):
                 flush_to_disk(written)
@@ -74,8 +75,13 @@ def resume_point(folder: RunFolder) -> Progress:
     damaged: dict[Path, str] = {}
     for path in map(folder.checkpoint_path, reversed(folder.checkpoint_steps())):
         if not (path / _TRAINING).is_dir():
-            damaged[path] = "it holds only weights"
-            break
+            if damaged:
+                break
+            # Its owner may have trimmed it to keep the model, so it is not taken for damaged.
+            raise InputError(
+                f"Cannot resume from {path}, which holds only weights. Move it away to resume from an earlier "
+                "checkpoint, or start a new run with model.name set to it."
+            )
         try:
             progress = _verified_progress(path)
         except (FileNotFoundError, ValueError, TypeError, AttributeError) as error:
@@ -117,6 +123,8 @@ def _verified_progress(path: Path) -> Progress:
     for name, checksum in _checksums(path, list(expected)).items():
         if checksum != expected[name]:
             raise ValueError(f"{name} has changed")
+    for name in record.pop("json", []):  # users edit these, so they need only be readable
+        json.loads((path / name).read_bytes())
     progress = Progress(**record)
     if path.name != f"step-{progress.step}":
         raise ValueError(f"it holds step {progress.step}")

@@ -27,10 +27,11 @@ def choose_backend(recipe: Recipe, model: ModelDescription, ranks: Ranks) -> Bac
     if config.backend == "server" or (config.backend == "auto" and config.servers):
         if config.transfer == "nccl" and not recipe.model.lora and ranks.device.type != "cuda":
             raise InputError("sampling.transfer=nccl needs GPUs. Set it to files.")
+        check_tensor_parallel(recipe, model)
         return "server"
     if config.backend == "embedded":
         return "embedded"
-    if not ranks.assumed_memory and (obstacle := obstacle_to_vllm(recipe.model, model, ranks)):
+    if obstacle := obstacle_to_vllm(recipe.model, model, ranks):
         if config.backend == "vllm":
             raise InputError(f"{obstacle}. {WAY_OUT}")
         log.info("%s, so the embedded sampler is used.", obstacle)

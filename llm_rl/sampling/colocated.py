@@ -116,8 +116,14 @@ class VllmSampler(Sampler):
         # vLLM caches adapters by id and path, so every version gets new ones.
         number = previous.lora_int_id + 1 if previous else 1
         folder = self._adapters / str(number)
-        with writing_to(folder):
-            write_adapter(self._adapter_settings, weights, folder)
+        failure = None
+        try:
+            with writing_to(folder):
+                write_adapter(self._adapter_settings, weights, folder)
+        except TrainingError as error:
+            failure = error
+        if failure := next(filter(None, self._from_partners(failure)), None):  # none may go on alone
+            raise failure
         self._adapter_request = LoRARequest(f"policy-{number}", number, str(folder))
         if previous:
             engine.remove_lora(previous.lora_int_id)

@@ -19,6 +19,11 @@ from llm_rl.sampling.vllm_worker import WAY_OUT
 
 def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks) -> str | None:
     """Why vLLM cannot sample for this run, where that is known before it starts."""
+    is_elsewhere = bool(ranks.assumed_memory)
+    return (None if is_elsewhere else _obstacle_here(ranks.device.type)) or _obstacle_in_model(config, model, ranks)
+
+
+def _obstacle_here(device: str) -> str | None:
     if importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed (it is llm-rl's vllm extra)"
     _prepare_environment()
@@ -26,9 +31,13 @@ def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks)
         from vllm.platforms import current_platform
     except (ImportError, RuntimeError) as error:
         return f"vLLM cannot be imported ({briefly(error)})"
-    device = ranks.device.type
     if current_platform.device_type != device:
         return f"This build of vLLM does not run on the device '{device}'"
+    return None
+
+
+def _obstacle_in_model(config: ModelConfig, model: ModelDescription, ranks: Ranks) -> str | None:
+    device = ranks.device.type
     if model.config.get_text_config() is not model.config:
         return "vLLM would load a multimodal model's weights under other names than the trainer's"
     if device == "cpu" and model.has_experts:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from llm_rl import interrupts
 from llm_rl.config import Recipe
-from llm_rl.errors import TrainingError
+from llm_rl.errors import InputError, TrainingError
 from llm_rl.sampling.servers import contract
 from llm_rl.sampling.servers.link import Link, ServerDown
 
@@ -69,7 +69,7 @@ class Fleet:
         """At first every server must answer, since one that does not may be a typing error. Later, one is enough."""
         started, announced = time.monotonic(), False
         while True:
-            self.on_each([link for link in self.links if not link.offer], lambda link: link.claim(self._needed))
+            self.on_each([link for link in self.links if not link.offer], self._claim)
             if len(self.claimed) >= (1 if self._has_met else len(self.links)):
                 self._has_met = True
                 return
@@ -83,6 +83,14 @@ class Fleet:
                 announced = True
             with interrupts.abandonable():
                 time.sleep(0.5)
+
+    async def _claim(self, link: Link) -> None:
+        try:
+            await link.claim(self._needed)
+        except InputError as error:
+            if not self._has_met:
+                raise
+            link.give_up(str(error))  # one that came back wrongly must not end a run that has others
 
     def close(self) -> None:
         async def close() -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
 import aiohttp
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _CLAIM_SECONDS = 10
 _CHECK_SECONDS = 1
+_LONGEST_COMPLETION_SECONDS = 24 * 3600
 
 
 class ServerDown(Exception):
@@ -43,17 +45,20 @@ class Link:
         # vLLM closes a connection after 5 idle seconds, so ours must be given up first.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._http = self._http or aiohttp.ClientSession(headers=self._headers, connector=connector)
-        offer = contract.Offer(**await self.call(contract.CLAIM_ROUTE, seconds=min(_CLAIM_SECONDS, self._patience)))
-        self.offer = offer
+        answer = await self.call(contract.CLAIM_ROUTE, seconds=min(_CLAIM_SECONDS, self._patience))
+        if not isinstance(answer, dict) or answer.keys() != {field.name for field in fields(contract.Offer)}:
+            raise self._foreign(200)
+        offer = contract.Offer(**answer)
         if shortfall := offer.shortfall(needed):
             raise InputError(f"The server {self.url} does not suit this run: {shortfall}. Start it with this recipe.")
+        self.offer = offer
         # Whatever it is doing was asked for by an earlier attempt.
         await self.call("/pause?mode=abort")
         self._watcher = asyncio.create_task(self._watch())
 
-    async def call(self, route: str, body: Any = None, method: str = "POST", seconds: float | None = 0) -> Any:
+    async def call(self, route: str, body: Any = None, method: str = "POST", seconds: float | None = None) -> Any:
         """By default it may take `run.patience_seconds`. Any failure but a refusal ends the claim."""
-        request = asyncio.create_task(self._request(method, route, body, self._patience if seconds == 0 else seconds))
+        request = asyncio.create_task(self._request(method, route, body, seconds or self._patience))
         self._requests.add(request)
         try:
             await asyncio.wait([request])
@@ -71,11 +76,11 @@ class Link:
         return (await self.call("/collective_rpc", {"method": method, "args": arguments}))["results"]
 
     async def complete(self, body: dict[str, Any]) -> list[dict[str, Any]]:
-        """It may take any time: `_watch` tells a slow server from a dead one."""
+        """It may take long: `_watch` tells a slow server from a dead one."""
         self._count_idle_time()
         self.sampling += 1
         try:
-            choices = (await self.call("/v1/completions", body, seconds=None))["choices"]
+            choices = (await self.call("/v1/completions", body, seconds=_LONGEST_COMPLETION_SECONDS))["choices"]
         finally:
             self._count_idle_time()
             self.sampling -= 1
@@ -105,14 +110,14 @@ class Link:
                 await self.call(contract.RELEASE_ROUTE, seconds=2)
             await self._http.close()
 
-    async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> Any:
+    async def _request(self, method: str, route: str, body: Any, seconds: float) -> Any:
         assert self._http
         options: dict[str, Any] = {"json": body, "timeout": aiohttp.ClientTimeout(seconds), "allow_redirects": False}
         async with self._http.request(method, self.url + route, **options) as response:
             status, text = response.status, await response.text(errors="replace")
-        if status == 200 and (response.content_type == "application/json" or route != contract.CLAIM_ROUTE):
+        if status == 200:
             return json.loads(text) if response.content_type == "application/json" else text
-        reason = f"{status} {briefly(Exception(text))}"
+        reason = f"{status} {' '.join(text.split())[:300]}"
         if status == contract.NOT_CLAIMED:
             raise ServerDown(self.give_up("it has restarted"))
         if status == contract.HELD_BY_ANOTHER:  # if that run has died, its claim soon lapses
@@ -122,9 +127,12 @@ class Link:
         if route != contract.CLAIM_ROUTE:
             raise TrainingError(f"The server {self.url} refused {route}: {reason}")
         if status == 401:
-            raise InputError(f"Cannot use the server {self.url}: {reason}")
-        raise InputError(
-            f"{self.url} is not a server started by `llm-rl sampler` ({status}). Correct sampling.servers."
+            raise InputError(f"The server {self.url} wants another token. Set {contract.TOKEN_VARIABLE} as it has it.")
+        raise self._foreign(status)
+
+    def _foreign(self, status: int) -> InputError:
+        return InputError(
+            f"{self.url} was not started by `llm-rl sampler` (status {status}). Correct sampling.servers."
         )
 
     async def _watch(self) -> None:

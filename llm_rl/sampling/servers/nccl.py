@@ -18,14 +18,13 @@ from llm_rl.tensor_files import NamedTensors, in_buckets
 _BUCKET_BYTES = 1 << 29
 
 
-def rendezvous(link: Link) -> dict[str, Any]:
+def rendezvous(url: str, workers: int) -> dict[str, Any]:
     """vLLM's `init_info`: a free port on the address by which this machine reaches the server."""
-    assert link.offer
     with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((urlsplit(link.url).hostname, 1))  # sends nothing
+        route.connect((urlsplit(url).hostname, 1))  # sends nothing
         with socket.create_server((route.getsockname()[0], 0)) as free:
             address, port = free.getsockname()
-    return {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 1 + link.offer.workers}
+    return {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 1 + workers}
 
 
 def announcement(bucket: dict[str, Tensor]) -> dict[str, Any]:
@@ -46,13 +45,14 @@ class NcclTransfer:
         for link in self._fleet.claimed:
             if not link.weights:  # newly claimed
                 self._connect(link)
-        self._fleet.on_each(self._fleet.claimed, self._start)
+        # No signal may end it from here on: a server cannot leave an update that has started.
+        self._fleet.start_on_each(self._fleet.claimed, self._start).result()
         named = as_in_checkpoint(self._model, weights)
         wanted = ((n, t.cuda().contiguous()) for n, t in named if self._wants_output_layer or n != "lm_head.weight")
         for bucket in in_buckets(wanted, _BUCKET_BYTES, lambda tensor: tensor.nbytes):
             for link in self._fleet.claimed:
                 self._broadcast(link, bucket)
-        self._fleet.on_each(self._fleet.claimed, partial(self._finish, version=version))
+        self._fleet.start_on_each(self._fleet.claimed, partial(self._finish, version=version)).result()
 
     def close(self) -> None:
         for link in list(self._groups):
@@ -60,8 +60,10 @@ class NcclTransfer:
 
     def _connect(self, link: Link) -> None:
         self._disconnect(link)
-        info = rendezvous(link)
         self._fleet.on_each([link], lambda link: link.call("/shutdown_weight_transfer_engine"))
+        if not (offer := link.offer):
+            return
+        info = rendezvous(link.url, offer.workers)
         joined = self._fleet.start_on_each(
             [link], lambda it: it.call("/init_weight_transfer_engine", {"init_info": info})
         )
@@ -70,6 +72,8 @@ class NcclTransfer:
 
             self._groups[link] = trainer_init(info)
         except (ImportError, RuntimeError) as error:
+            if not link.offer:  # it went down meanwhile
+                return
             raise TrainingError(
                 f"Cannot join {link.url} over NCCL: {briefly(error)}\nsampling.transfer=files does without it."
             ) from error
