@@ -4,6 +4,7 @@ transformers calls `_dispatch` in every layer, and passes on the `attend` keywor
 Tensors are [batch, heads, tokens, head size] on the way in and [batch, tokens, heads, head size] on the way out.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +15,19 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from llm_rl.policy.devices import has_flash_attention, to_device
 from llm_rl.policy.packing import Span
 
 IMPLEMENTATION = "llm_rl"
 
 _MAX_PADDING = 1.25
 _SOFTCAP_QUERY_ROWS = 256
+# torch 2.11 takes grouped heads without being asked.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +92,8 @@ class PackedAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        flash = query.is_cuda and query.dtype == torch.bfloat16 and layer.softcap is None and query.shape[-1] <= 256
+        suits = query.dtype == torch.bfloat16 and layer.softcap is None and query.shape[-1] in range(8, 257, 8)
+        flash = suits and has_flash_attention(query.device)
         return (self._varlen if flash else self._blocks)(query, key, value, layer)[None]
 
     @cached_property
@@ -103,20 +109,18 @@ class _Varlen:
     """One flash-attention call for all spans. Its causal mask lines the last query up with the last key."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.key_rows = torch.tensor([row for span in spans for row in (*span.prefix, *span.rows)], device=device)
+        self.key_rows = to_device([row for span in spans for row in (*span.prefix, *span.rows)], device)
         lengths = [len(span.rows) for span in spans], [len(span.prefix) + len(span.rows) for span in spans]
-        self.offsets = [torch.tensor([0, *accumulate(side)], dtype=torch.int32, device=device) for side in lengths]
+        self.offsets = [to_device([0, *accumulate(side)], device).int() for side in lengths]
         self.longest = [max(side) for side in lengths]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        key, value = (_repeat_heads(query, states.index_select(0, self.key_rows)) for states in (key, value))
+        key, value = key.index_select(0, self.key_rows), value.index_select(0, self.key_rows)
         (query_offsets, key_offsets), (longest_query, longest_key) = self.offsets, self.longest
         window = (layer.window - 1 if layer.window else -1, 0)
         output = varlen_attn(
             query.contiguous(), key, value, query_offsets, key_offsets, longest_query, longest_key,
-            scale=layer.scale, window_size=window,
+            scale=layer.scale, window_size=window, **_GROUPED,
         )  # fmt: skip
         assert isinstance(output, Tensor)
         return output
@@ -146,7 +150,7 @@ class _Blocks:
                 output_rows[span.rows.start : span.rows.stop] = range(first, first + len(span.rows))
             self.shapes.append((len(block), queries, prefix + own))
         self.query_rows, self.key_rows, self.output_rows = (
-            torch.tensor(rows, device=device) for rows in (query_rows, key_rows, output_rows)
+            to_device(rows, device) for rows in (query_rows, key_rows, output_rows)
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from llm_rl.errors import briefly
 from llm_rl.policy.attention import IMPLEMENTATION, Attend, PackedAttention
+from llm_rl.policy.devices import to_device
+from llm_rl.policy.fusion import fuse, unfuse
 from llm_rl.policy.output_layer import OutputLayer
 from llm_rl.policy.packing import lay_out
 from llm_rl.ranks import Ranks
@@ -50,7 +52,7 @@ class _Scorer(nn.Module):
         self.model = model
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, device=self.model.device)
+        return to_device(values, self.model.device)
 
     def _targets(self, rollouts: Sequence[Rollout]) -> Tensor:
         return self.tensor([token for rollout in rollouts for token in rollout.completion.token_ids])
@@ -62,6 +64,7 @@ class FastScorer(_Scorer):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         model.set_attn_implementation(IMPLEMENTATION)
+        fuse(model)
         softcap = getattr(model.config, "final_logit_softcapping", None)
         self.output_layer = OutputLayer(model.get_output_embeddings().weight, softcap)
 
@@ -129,6 +132,7 @@ def choose_scorer(model: Any, ranks: Ranks) -> Scorer:
     if objection is None:
         return FastScorer(model)
     model.set_attn_implementation(ordinary)
+    unfuse(model)
     log.warning("This model takes the slower plain path: %s.", objection)
     return PlainScorer(model)
 

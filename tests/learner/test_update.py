@@ -10,6 +10,7 @@ from llm_rl.ranks import Ranks
 from tests import tiny
 
 NO_KL = "algorithm.kl.coef=0"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture
@@ -75,12 +76,13 @@ def test_epochs_and_minibatches_follow_a_textbook_loop(llama, naive, loss):
     assert report.outside_band > 0.05
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe", "lfm2"])
-def test_activation_checkpointing_changes_no_gradient(model_folder, architecture, lora):
-    gradients, calls = [], []
+def test_activation_checkpointing_changes_no_gradient(model_folder, architecture, lora, device):
+    gradients, calls, ranks = [], [], Ranks(torch.device(device))
     for recompute in (False, True):
-        learner = tiny.learner_for(model_folder(architecture), f"model.lora={lora}", NO_KL)
+        learner = tiny.learner_for(model_folder(architecture), f"model.lora={lora}", NO_KL, ranks=ranks)
         if recompute:
             learner.policy.recompute_activations()
         tiny.shake(learner.policy)
@@ -141,7 +143,7 @@ def test_the_final_eos_gets_gradient_although_it_is_the_pad_token(llama):
     assert scorer(scorer.prepare(rollouts), 1.0).item() > before + 0.5
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_small_updates_survive_bf16_and_a_restore(llama, device):
     assert tiny.small_update_error(llama, Ranks(torch.device(device))) < tiny.SMALL_UPDATE_TOLERANCE
 

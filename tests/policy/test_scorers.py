@@ -91,3 +91,13 @@ def test_no_logits_are_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(tuple(t.shape)) or t, lambda t: t):
         scorer(scorer.prepare(tiny.make_rollouts()), 1.0)
     assert {shape for shape in shapes if 4099 in shape} == {(4099, 128)}
+
+
+@pytest.mark.cuda
+def test_a_micro_batch_never_makes_the_host_wait(llama):
+    scorer = tiny.policy_for(tiny.recipe_for(llama, "model.dtype=bfloat16"), Ranks(torch.device("cuda"))).scorer
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        scorer(scorer.prepare(tiny.make_rollouts()), 1.0).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
