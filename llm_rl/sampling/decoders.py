@@ -1,6 +1,6 @@
 """Next-token logits for a shrinking set of rows. Each distinct prompt is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +22,22 @@ class Decoder(Protocol):
         """Appends one token a row."""
 
 
+def run_prompts(
+    scorer: FastScorer, prompts: Sequence[Sequence[int]], store: Callable[[Tensor, Tensor, Layer], None]
+) -> Tensor:
+    """Each prompt's logits. `store` gets every layer's keys and values, with the prompts end to end in one row."""
+    layout, tensor = Layout(), scorer.tensor
+    last_rows = [layout.add(prompt)[-1] for prompt in prompts]
+    packed = PackedAttention(layout.spans, scorer.model.device)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        store(key, value, layer)
+        return packed(query, key, value, layer)
+
+    hidden = scorer.trunk(tensor([layout.token_ids]), tensor([layout.positions]), attend)
+    return scorer.output_layer.logits(hidden[0, tensor(last_rows)])
+
+
 class FastDecoder:
     """Keeps its own preallocated cache, in which all prompts end at the same column."""
 
@@ -31,24 +47,19 @@ class FastDecoder:
         """By layer: [keys and values, rows, heads, columns, head size]."""
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_of_row: Tensor) -> Tensor:
-        layout, tensor = Layout(), self._scorer.tensor
-        spans = [layout.add(prompt) for prompt in prompts]
-        self._filled = width = max(map(len, spans))
-        self._positions = tensor([len(span) for span in spans])[prompt_of_row]
-        ends = tensor([span.stop for span in spans])
+        self._filled = width = max(map(len, prompts))
+        lengths = self._scorer.tensor([len(prompt) for prompt in prompts])
+        self._positions, ends = lengths[prompt_of_row], lengths.cumsum(0)
         # Columns before a short prompt repeat other rows of the layout; the bias hides them.
         sources = (ends[prompt_of_row, None] + torch.arange(-width, 0, device=ends.device)).clamp(min=0)
-        packed = PackedAttention(layout.spans, ends.device)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def store(key: Tensor, value: Tensor, layer: Layer) -> None:
             _, heads, _, size = key.shape
             cache = key.new_empty(2, len(sources), heads, width + self._max_new_tokens, size)
             cache[:, :, :, :width] = torch.cat([key, value])[:, :, sources].transpose(1, 2)
             self._cache[layer.index] = cache
-            return packed(query, key, value, layer)
 
-        hidden = self._scorer.trunk(tensor([layout.token_ids]), tensor([layout.positions]), attend)
-        return self._scorer.output_layer.logits(hidden[0, ends - 1])[prompt_of_row]
+        return run_prompts(self._scorer, prompts, store)[prompt_of_row]
 
     def keep(self, rows: Tensor) -> None:
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]

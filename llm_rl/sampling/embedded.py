@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llm_rl.errors import TrainingError
 from llm_rl.policy.description import cache_bytes_per_token
+from llm_rl.policy.devices import has_triton
 from llm_rl.policy.scorers import PlainScorer, Scorer
 from llm_rl.records import Completion, Group
 from llm_rl.sampling.decoders import Decoder, FastDecoder, PlainDecoder
@@ -86,13 +87,18 @@ class EmbeddedSampler(Sampler):
         if wave:
             yield wave
 
+    def _decoder(self, max_new_tokens: int) -> Decoder:
+        if isinstance(self._scorer, PlainScorer):
+            return PlainDecoder(self._scorer)
+        if not has_triton(self._scorer.model.device):
+            return FastDecoder(self._scorer, max_new_tokens)
+        from llm_rl.sampling.graph_decoder import GraphDecoder
+
+        return GraphDecoder(self._scorer, max_new_tokens)
+
     def _decode(self, rows: list[_Row]) -> None:
-        scorer, tensor = self._scorer, self._scorer.tensor
-        decoder: Decoder = (
-            PlainDecoder(scorer)
-            if isinstance(scorer, PlainScorer)
-            else FastDecoder(scorer, max(row.request.max_new_tokens for row in rows))
-        )
+        tensor = self._scorer.tensor
+        decoder = self._decoder(max(row.request.max_new_tokens for row in rows))
         prompts: dict[tuple[int, ...], int] = {}
         prompt_of_row = [prompts.setdefault(row.prompt_ids, len(prompts)) for row in rows]
         logits = decoder.prefill(list(prompts), tensor(prompt_of_row))
@@ -107,8 +113,9 @@ class EmbeddedSampler(Sampler):
                 return
             if not all(going):
                 order = _fill_gaps(going)
-                rows, tokens = [rows[index] for index in order], tokens[order]
-                decoder.keep(tensor(order))
+                rows, kept = [rows[index] for index in order], tensor(order)
+                tokens = tokens[kept]
+                decoder.keep(kept)
             logits = decoder.step(tokens)
 
 
@@ -117,7 +124,8 @@ def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor
     greedy = temperatures == 0
     peak, likeliest = logits.max(1, keepdim=True)
     weights = logits.sub_(peak).div_(torch.where(greedy, 1.0, temperatures)[:, None]).exp_()
-    cumulative = weights.cumsum(1)
+    # A GPU sums in parallel, and in fp32 its rounding would now and then give a step to a token without weight.
+    cumulative = weights.cumsum(1, dtype=torch.float64 if weights.is_cuda else None)
     total = cumulative[:, -1:]
     # The threshold is above zero and at most the total, so it always lands on a token that has weight.
     threshold = (1 - uniforms[:, None]).clamp(min=1e-12) * total

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from llm_rl.policy.scorers import FAST_ARCHITECTURES, FastScorer, choose_scorer
+from llm_rl.ranks import Ranks
+from llm_rl.records import Prompt, rollouts_of
+from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.sampling.protocol import Request
+from tests import tiny
+
+pytestmark = pytest.mark.cuda
+
+CUDA = Ranks(torch.device("cuda"))
+PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [4 + index % 40 for index in range(300)]]
+
+
+def sample(scorer, stop_ids=(tiny.EOS, tiny.END_OF_TURN)):
+    requests = [Request(Prompt("", prompt), 30, 40, 2.0, seed=100 * i) for i, prompt in enumerate(PROMPTS)]
+    return EmbeddedSampler(scorer, frozenset(stop_ids), cache_bytes=1 << 30).sample(requests)
+
+
+@torch.no_grad()
+def gaps(groups, naive):
+    rollouts = rollouts_of(groups, [[0.0] * len(group.completions) for group in groups])
+    sampled = torch.tensor([value for rollout in rollouts for value in rollout.completion.logprobs])
+    return (torch.cat(tiny.naive_logprobs(naive.to(CUDA.device), rollouts, 2.0)).cpu() - sampled).abs()
+
+
+def scorer_for(architecture, dtype=torch.float32, **config):
+    scorer = choose_scorer(tiny.make_model(architecture, **config).to(CUDA.device, dtype), CUDA)
+    assert isinstance(scorer, FastScorer)
+    return scorer
+
+
+@pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
+def test_sampled_logprobs_are_those_of_a_padded_batch(architecture):
+    groups = sample(scorer_for(architecture))
+    assert len({len(c.token_ids) for group in groups for c in group.completions}) > 10  # rows were dropped on the way
+    assert gaps(groups, tiny.make_model(architecture)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"hidden_size": 120, "num_attention_heads": 6, "head_dim": 20},
+        {"head_dim": 256},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+    ids=["odd heads", "wide heads", "dynamic rotary"],
+)
+def test_unusual_models(config):
+    assert gaps(sample(scorer_for("llama", **config)), tiny.make_model("llama", **config)).max() < 1e-3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe"])
+def test_bf16_stays_near_fp32(architecture):
+    assert gaps(sample(scorer_for(architecture, torch.bfloat16)), tiny.make_model(architecture)).mean() < 0.03
+
+
+def test_python_runs_the_model_only_to_capture_and_no_memory_is_kept():
+    scorer, calls = scorer_for("llama"), []
+    sample(scorer)
+    scorer.model.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1))
+    before = torch.cuda.memory_allocated()
+    sample(scorer, stop_ids=())
+    assert len(calls) == 3  # the prompts, the first step, and its capture
+    assert torch.cuda.memory_allocated() <= before
