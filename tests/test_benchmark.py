@@ -1,12 +1,69 @@
-import pytest
+import json
 
-from benchmarks.update import sample_groups, time_ours, time_trl
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.contest import Settings, contest, gradient_difference
+from benchmarks.floors import Ceilings, update_floor
+from benchmarks.gpu import Benchmark, Scale
+from benchmarks.sides import Batch, Timing, time_ours, time_trl
+from benchmarks.synthetic import Lengths
+from benchmarks.update import sample_groups
+from llm_rl.records import Completion, Group, Prompt
 from tests import tiny
+
+SMALL = Scale(
+    model={
+        "vocab_size": 300,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+    prompts=4,
+    group_size=4,
+    spread=Lengths(prompt=(5, 9), completion=(3, 20)),
+    long_prompts=Lengths(prompt=(30, 30), completion=(4, 4)),
+    matrix_side=64,
+)
 
 
 @pytest.mark.trl
-def test_both_sides_of_the_benchmark_compute_the_same_gradient(llama):
+@pytest.mark.parametrize("flat", [0, 2])
+def test_both_sides_of_the_benchmark_compute_the_same_gradient(llama, flat):
     recipe = tiny.recipe_for(llama, "data.train=arithmetic", "optimizer.max_grad_norm=1")
-    groups = sample_groups(recipe)
-    ours, theirs = time_ours(recipe, groups, steps=1), time_trl(recipe, groups, 1, micro_batch=4, weights="float32")
+    batch = Batch(sample_groups(recipe), flat)
+    ours, theirs = time_ours(recipe, batch, steps=1), time_trl(recipe, batch, 1, micro_batch=4, weights="float32")
     assert ours.first_grad_norm == pytest.approx(theirs.first_grad_norm, rel=1e-3)
+    assert gradient_difference(ours, theirs) < 1e-3
+
+
+@pytest.mark.trl
+def test_the_gpu_benchmark_runs_at_a_small_size(tmp_path):
+    rows = {row["row"]: row for row in json.loads(json.dumps(list(Benchmark(str(tmp_path), SMALL, [4], 1).rows())))}
+    for name in ("no KL, flat groups", "KL, mixed groups", "long prompts"):
+        assert rows[name]["gradient_difference"] < 0.05
+        assert rows[name]["speed_up"] > 0
+    assert rows["sampling"]["speed_up"] > 0
+    assert rows["memory"]["llm-rl"]["peak_gib"] > 0
+
+
+def test_the_next_fastest_settings_stand_in_for_those_that_do_not_fit():
+    def isolate(work):
+        if 16 in work.args[2:]:
+            raise torch.OutOfMemoryError
+        return Timing([3.0 if work.func is time_trl else 1.0], 1.0, 1.0, torch.ones(2).numpy())
+
+    row = contest(isolate, None, Batch([]), [Settings("float32", size) for size in (16, 8, 4)], rounds=2)
+    assert (row["trl_best"], row["trl"]["seconds"], row["speed_up"]) == (str(Settings("float32", 8)), [3, 3], 3)
+
+
+def test_the_floor_counts_what_torch_counts_apart_from_masked_attention():
+    model, group = tiny.make_model("llama"), Group(Prompt("", [3]), [Completion([4] * 10, [], False)], 0)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.full((1, 10), 4)).logits.sum().backward()
+    masked = 3 * 4 * model.config.hidden_size * model.config.num_hidden_layers * 45
+    floor = update_floor(model.config, [group], False, Ceilings(1, 1))
+    assert floor == pytest.approx(counter.get_total_flops() - masked, rel=1e-4)

@@ -1,0 +1,84 @@
+"""Finding TRL's fastest settings, and letting it take turns with llm-rl."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.isolation import Isolate
+from benchmarks.sides import Batch, Timing, time_ours, time_trl
+from llm_rl.config import Recipe
+
+
+@dataclass(frozen=True)
+class Settings:
+    weights: str
+    micro_batch: int
+
+    def __str__(self) -> str:
+        return f"{self.weights} weights, micro-batches of {self.micro_batch}"
+
+
+Sweep = dict[Settings, Timing | None]
+
+
+def try_trl(isolate: Isolate, recipe: Recipe, batch: Batch, settings: Settings) -> Timing | None:
+    """None where the settings do not fit in memory."""
+    try:
+        return isolate(partial(time_trl, recipe, batch, 1, settings.micro_batch, settings.weights))
+    except torch.OutOfMemoryError:
+        return None
+
+
+def ranked(sweep: Sweep) -> list[Settings]:
+    """Those that fit, fastest first."""
+    seconds = {settings: timing.seconds[0] for settings, timing in sweep.items() if timing}
+    return sorted(seconds, key=seconds.__getitem__)
+
+
+def sweep_summary(sweep: Sweep) -> dict[str, Any]:
+    return {str(settings): _summary([timing]) if timing else "out of memory" for settings, timing in sweep.items()}
+
+
+def contest(isolate: Isolate, recipe: Recipe, batch: Batch, ranking: Sequence[Settings], rounds: int) -> dict[str, Any]:
+    """llm-rl's defaults against the first settings in `ranking` that fit this batch."""
+    ours: list[Timing] = []
+    theirs: list[Timing] = []
+    candidates = list(ranking)
+    while len(theirs) < rounds:
+        if not candidates:
+            raise SystemExit("None of TRL's settings fit in memory. Sweep smaller ones with --micro-batches.")
+        if timing := try_trl(isolate, recipe, batch, candidates[0]):
+            theirs.append(timing)
+            ours.append(isolate(partial(time_ours, recipe, batch, 1)))
+        else:
+            del candidates[0]
+            theirs.clear()
+    results = {"llm-rl": _summary(ours), "trl": _summary(theirs)}
+    return {
+        "prompt_tokens": sum(len(group.prompt.token_ids) for group in batch.groups),
+        "completion_tokens": sum(len(c.token_ids) for group in batch.groups for c in group.completions),
+        "trl_best": str(candidates[0]),
+        **results,
+        "gradient_difference": gradient_difference(ours[0], theirs[0]),
+        "speed_up": round(results["trl"]["median_seconds"] / results["llm-rl"]["median_seconds"], 2),
+    }
+
+
+def gradient_difference(ours: Timing, theirs: Timing) -> float:
+    """The norm of the difference, over the norm of TRL's."""
+    return float(np.linalg.norm(ours.first_gradient - theirs.first_gradient) / np.linalg.norm(theirs.first_gradient))
+
+
+def _summary(timings: list[Timing]) -> dict[str, Any]:
+    seconds = [round(value, 3) for timing in timings for value in timing.seconds]
+    return {
+        "median_seconds": statistics.median(seconds),
+        "seconds": seconds,
+        "peak_gib": round(max(timing.peak_gib for timing in timings), 2),
+        "first_grad_norm": timings[0].first_grad_norm,
+    }

@@ -1,0 +1,146 @@
+"""The two sides of an update benchmark: llm-rl and TRL, each taking steps on one replayed batch."""
+
+import resource
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_rl.algorithms.advantages import group_advantages
+from llm_rl.config import Recipe
+from llm_rl.learner.memory import should_recompute
+from llm_rl.learner.update import Learner
+from llm_rl.policy.description import compute_dtype, describe_model
+from llm_rl.policy.model import load_policy
+from llm_rl.ranks import Ranks
+from llm_rl.records import Group, rollouts_of
+
+_GRADIENT_STRIDE = 101
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Group]
+    flat: int = 0
+    """This many groups, the first ones, have equal rewards. The others are mixed."""
+
+    @property
+    def rewards(self) -> list[list[float]]:
+        return [
+            [float(slot >= self.flat and index % 2) for index in range(len(group.completions))]
+            for slot, group in enumerate(self.groups)
+        ]
+
+    @property
+    def longest_rollout(self) -> int:
+        return max(len(g.prompt.token_ids) + len(c.token_ids) for g in self.groups for c in g.completions)
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]
+    """Of each step after the first, which warms up."""
+    peak_gib: float
+    """Of tensors on a GPU, or of the whole process on a CPU."""
+    first_grad_norm: float
+    first_gradient: np.ndarray
+    """Evenly spaced entries of every parameter's gradient, after clipping."""
+
+
+def clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gib() -> float:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
+    ranks, marks, norms = Ranks.join(), [], []
+    policy = load_policy(describe_model(recipe.model.name), recipe, ranks)
+    if should_recompute(recipe.memory, policy, ranks, batch.longest_rollout):
+        policy.recompute_activations()
+    learner = Learner(policy, recipe, ranks)
+    for step in range(steps + 1):
+        advantages = group_advantages(batch.rewards, recipe.algorithm.advantage)
+        norms.append(learner.update(rollouts_of(batch.groups, advantages), recipe.peak_lr).grad_norm)
+        if step == 0:
+            gradient = _thinned(learner.state("exp_avg")) / (1 - recipe.optimizer.beta1)
+        marks.append(clock())
+    return Timing(_intervals(marks), peak_gib(), norms[0], gradient)
+
+
+def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights: str) -> Timing:
+    import datasets
+    import transformers
+    import trl
+
+    device, marks = Ranks.join().device, []
+    gradients: list[np.ndarray] = []
+    pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
+    replayed = {
+        "prompt_ids": [prompt.token_ids for prompt, _ in pairs],
+        "completion_ids": [completion.token_ids for _, completion in pairs],
+        "logprobs": [completion.logprobs for _, completion in pairs],
+    }
+
+    def replayed_reward(**_: Any) -> list[float]:
+        return [reward for rewards in batch.rewards for reward in rewards]
+
+    class Observer(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+            if not gradients:
+                gradients.append(_thinned((name, parameter.grad) for name, parameter in model.named_parameters()))
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            marks.append(clock())
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = trl.GRPOConfig(
+            output_dir=folder,
+            use_cpu=device.type == "cpu",
+            bf16=compute_dtype(recipe.model, device) == torch.bfloat16,
+            model_init_kwargs={"dtype": weights},
+            gradient_checkpointing=False,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(pairs) // micro_batch,
+            num_generations=len(batch.groups[0].completions),
+            max_completion_length=recipe.sampling.max_new_tokens,
+            beta=recipe.algorithm.kl.coef,
+            loss_type="dapo",
+            learning_rate=recipe.peak_lr,
+            max_steps=steps + 1,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = trl.GRPOTrainer(
+            model=recipe.model.name,
+            args=arguments,
+            reward_funcs=replayed_reward,
+            train_dataset=datasets.Dataset.from_dict({"prompt": ["replayed"] * len(batch.groups)}),
+            rollout_func=lambda prompts, trainer: replayed,
+            callbacks=[Observer()],
+        )
+        trainer.train()
+    return Timing(_intervals(marks), peak_gib(), trainer.state.log_history[0]["grad_norm"], gradients[0])
+
+
+def _thinned(tensors: Iterable[tuple[str, Tensor]]) -> np.ndarray:
+    parts = {name: tensor.flatten()[::_GRADIENT_STRIDE] for name, tensor in tensors}
+    return torch.cat([parts[name] for name in sorted(parts)]).float().cpu().numpy()
+
+
+def _intervals(marks: list[float]) -> list[float]:
+    return [stop - start for start, stop in pairwise(marks)]
