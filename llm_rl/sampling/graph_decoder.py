@@ -24,7 +24,7 @@ class GraphDecoder:
 
     def __init__(self, scorer: FastScorer, max_new_tokens: int) -> None:
         self._scorer, self._max_new_tokens = scorer, max_new_tokens
-        self._replays = _never_waits_for_the_host(scorer.model)
+        self._replays = scorer.model.device.type == "cuda" and _never_waits_for_the_host(scorer.model)
         self._cache: dict[int, Tensor] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
 

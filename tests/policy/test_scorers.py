@@ -58,9 +58,11 @@ def test_bf16_stays_near_fp32(model_folder, architecture, device):
     folder = model_folder(architecture)
     scorer = tiny.policy_for(tiny.recipe_for(folder, "model.dtype=bfloat16"), Ranks(torch.device(device))).scorer
     assert isinstance(scorer, FastScorer)
-    logprobs, gradients = errors_against_naive(scorer, tiny.load_naive(folder), tiny.make_rollouts(), 1000)
-    assert logprobs < 0.02
-    assert gradients < 0.06
+    # Where every span is one token, flash attention has a route of its own for grouped heads.
+    for rollouts in (tiny.make_rollouts(), tiny.make_rollouts(shape=[(1, (2, 2, 2, 2))] * 4)):
+        logprobs, gradients = errors_against_naive(scorer, tiny.load_naive(folder), rollouts, 1000)
+        assert logprobs < 0.02
+        assert gradients < 0.06
 
 
 def test_a_model_that_fails_the_start_up_check_is_demoted(caplog):

@@ -8,8 +8,6 @@ from llm_rl.sampling.embedded import EmbeddedSampler
 from llm_rl.sampling.protocol import Request
 from tests import tiny
 
-pytestmark = pytest.mark.cuda
-
 CUDA = Ranks(torch.device("cuda"))
 PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [4 + index % 40 for index in range(300)]]
 
@@ -23,7 +21,7 @@ def sample(scorer, stop_ids=(tiny.EOS, tiny.END_OF_TURN)):
 def gaps(groups, naive):
     rollouts = rollouts_of(groups, [[0.0] * len(group.completions) for group in groups])
     sampled = torch.tensor([value for rollout in rollouts for value in rollout.completion.logprobs])
-    return (torch.cat(tiny.naive_logprobs(naive.to(CUDA.device), rollouts, 2.0)).cpu() - sampled).abs()
+    return (torch.cat(tiny.naive_logprobs(naive, rollouts, 2.0)).cpu() - sampled).abs()
 
 
 def scorer_for(architecture, dtype=torch.float32, **config):
@@ -32,13 +30,15 @@ def scorer_for(architecture, dtype=torch.float32, **config):
     return scorer
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_sampled_logprobs_are_those_of_a_padded_batch(architecture):
     groups = sample(scorer_for(architecture))
     assert len({len(c.token_ids) for group in groups for c in group.completions}) > 10  # rows were dropped on the way
-    assert gaps(groups, tiny.make_model(architecture)).max() < 1e-3
+    assert gaps(groups, tiny.make_model(architecture).cuda()).max() < 1e-3
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "config",
     [
@@ -49,14 +49,16 @@ def test_sampled_logprobs_are_those_of_a_padded_batch(architecture):
     ids=["odd heads", "wide heads", "dynamic rotary"],
 )
 def test_unusual_models(config):
-    assert gaps(sample(scorer_for("llama", **config)), tiny.make_model("llama", **config)).max() < 1e-3
+    assert gaps(sample(scorer_for("llama", **config)), tiny.make_model("llama", **config).cuda()).max() < 1e-3
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe"])
 def test_bf16_stays_near_fp32(architecture):
-    assert gaps(sample(scorer_for(architecture, torch.bfloat16)), tiny.make_model(architecture)).mean() < 0.03
+    assert gaps(sample(scorer_for(architecture, torch.bfloat16)), tiny.make_model(architecture).cuda()).mean() < 0.03
 
 
+@pytest.mark.cuda
 def test_python_runs_the_model_only_to_capture_and_no_memory_is_kept():
     scorer, calls = scorer_for("llama"), []
     sample(scorer)
@@ -65,3 +67,12 @@ def test_python_runs_the_model_only_to_capture_and_no_memory_is_kept():
     sample(scorer, stop_ids=())
     assert len(calls) == 3  # the prompts, the first step, and its capture
     assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_sample_small_enough_for_the_interpreter(architecture):
+    """tests/test_kernels_on_a_cpu.py runs this through the GPU's decoder."""
+    scorer = choose_scorer(tiny.make_model(architecture), tiny.CPU)
+    requests = [Request(Prompt("", prompt[:140]), 2, 4 + i, 2.0, seed=i) for i, prompt in enumerate(PROMPTS)]
+    groups = EmbeddedSampler(scorer, frozenset(), cache_bytes=1 << 30).sample(requests)
+    assert gaps(groups, tiny.make_model(architecture)).max() < 1e-4
