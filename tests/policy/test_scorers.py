@@ -58,9 +58,11 @@ def test_bf16_stays_near_fp32(model_folder, architecture, device):
     folder = model_folder(architecture)
     scorer = tiny.policy_for(tiny.recipe_for(folder, "model.dtype=bfloat16"), Ranks(torch.device(device))).scorer
     assert isinstance(scorer, FastScorer)
-    logprobs, gradients = errors_against_naive(scorer, tiny.load_naive(folder), tiny.make_rollouts(), 1000)
-    assert logprobs < 0.02
-    assert gradients < 0.06
+    # Where every span is one token, flash attention has a route of its own for grouped heads.
+    for rollouts in (tiny.make_rollouts(), tiny.make_rollouts(shape=[(1, (2, 2, 2, 2))] * 4)):
+        logprobs, gradients = errors_against_naive(scorer, tiny.load_naive(folder), rollouts, 1000)
+        assert logprobs < 0.02
+        assert gradients < 0.06
 
 
 def test_a_model_that_fails_the_start_up_check_is_demoted(caplog):
@@ -91,3 +93,13 @@ def test_no_logits_are_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(tuple(t.shape)) or t, lambda t: t):
         scorer(scorer.prepare(tiny.make_rollouts()), 1.0)
     assert {shape for shape in shapes if 4099 in shape} == {(4099, 128)}
+
+
+@pytest.mark.cuda
+def test_a_micro_batch_never_makes_the_host_wait(llama):
+    scorer = tiny.policy_for(tiny.recipe_for(llama, "model.dtype=bfloat16"), Ranks(torch.device("cuda"))).scorer
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        scorer(scorer.prepare(tiny.make_rollouts()), 1.0).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
