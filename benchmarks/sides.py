@@ -14,8 +14,9 @@ from torch import Tensor
 
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.config import Recipe
-from llm_rl.learner.memory import should_recompute
+from llm_rl.footprint import Footprint
 from llm_rl.learner.update import Learner
+from llm_rl.memory import fitted
 from llm_rl.policy.description import compute_dtype, describe_model
 from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
@@ -67,8 +68,10 @@ def peak_gib() -> float:
 
 def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
     ranks, marks, norms = Ranks.join(), [], []
-    policy = load_policy(describe_model(recipe.model.name), recipe, ranks)
-    if should_recompute(recipe.memory, policy, ranks, batch.longest_rollout):
+    model = describe_model(recipe.model.name)
+    recipe = fitted(Footprint.of(recipe, model, "embedded", ranks, batch.longest_rollout)).recipe
+    policy = load_policy(model, recipe, ranks)
+    if recipe.memory.activation_checkpointing:
         policy.recompute_activations()
     learner = Learner(policy, recipe, ranks)
     for step in range(steps + 1):
