@@ -44,7 +44,7 @@ class Feed:
         job: Job,
         ranks: Ranks,
         sampler: Sampler,
-        weights: Callable[[], Iterator[tuple[str, Tensor]]],
+        weights: Callable[[bool], Iterator[tuple[str, Tensor]]],
         progress: Progress,
     ) -> None:
         self._job, self._config, self._ranks = job, job.recipe.sampling, ranks
@@ -116,7 +116,7 @@ class Feed:
         set_seed(derive_seed(self._job.recipe.run.seed, purpose, self._version, self._ranks.rank) % 2**32)
 
     def _send_weights(self) -> None:
-        weights = self._weights()
+        weights = self._weights(self._sampler.takes_merged)
         self._ranks.on_each(lambda: self._sampler.load_weights(weights, self._version), weights)
 
     def _recovering(self, action: Callable[[], T]) -> T:

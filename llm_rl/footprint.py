@@ -12,7 +12,7 @@ from llm_rl.policy.description import ModelDescription, cache_bytes_per_token, c
 from llm_rl.policy.lora import adapter_settings
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
 from llm_rl.ranks import Ranks
-from llm_rl.sampling.vllm_settings import concurrent_sequences, cpu_cache_bytes
+from llm_rl.sampling.vllm_settings import cpu_cache_bytes
 from llm_rl.sharding import BUCKET_ELEMENTS
 
 GIB = 2**30
@@ -84,10 +84,8 @@ class Footprint:
             parts["sampler's weights"] = self._weights
         if self.backend == "vllm" and not self._on_gpu:  # it cannot sleep there
             size = self.recipe.sampling.tensor_parallel
-            sequences = concurrent_sequences(self.recipe, self.ranks.device, self.ranks.size // size)
-            cache = cpu_cache_bytes(self.model, self._dtype, sequences, self.longest_rollout) / size
             parts["sampler's weights"] = self._weights / size + _VLLM_WORKSPACE_BYTES["cpu"]
-            parts["cache"] = min(cache, self._sampler_share)
+            parts["cache"] = cpu_cache_bytes(self.recipe, self.model, self.ranks, self.longest_rollout)
         return parts
 
     def on_host(self) -> float:

@@ -37,7 +37,7 @@ def assert_like(together, alone):
     ("config", "settings"),
     [
         ("zero2", ["sampling.backend=vllm"]),
-        ("zero2", ["sampling.backend=vllm", "sampling.tensor_parallel=2", LORA]),
+        ("zero3", ["sampling.backend=vllm", LORA]),
         ("zero3", ["sampling.backend=vllm", "sampling.tensor_parallel=2"]),
         ("zero3-offload", [LORA, "memory.activation_checkpointing=true"]),
     ],
@@ -71,7 +71,8 @@ def test_a_run_moves_from_two_ranks_to_three_and_to_one_and_saves_the_trained_mo
 
 
 def test_a_script_can_train_twice_under_one_launch(recipe, train):
-    launch("tests.train_twice", train[2])
+    launch("tests.train_twice", train[2], "sampling.backend=vllm", "sampling.tensor_parallel=2", LORA)
+    assert max(row["sampler_gap"] for row in metrics(recipe)) < 1e-3
     assert [row["step"] for row in metrics(recipe)] == [1, 2]
 
 

@@ -6,10 +6,12 @@ import sys
 import torch
 
 import llm_rl
+from llm_rl.sampling import colocated
 
 if __name__ == "__main__":
+    colocated.merges_adapter = lambda *_: False  # as on a GPU
     for steps in (1, 2):
-        result = llm_rl.train(sys.argv[1], ["sampling.backend=vllm", f"run.steps={steps}"])
+        result = llm_rl.train(sys.argv[1], [*sys.argv[2:], f"run.steps={steps}"])
         assert len(result.metrics) == steps
         gc.collect()
         torch.distributed.barrier()

@@ -21,6 +21,7 @@ from transformers import AttentionInterface
 
 from llm_rl.policy.devices import has_flash_attention, to_device
 from llm_rl.policy.packing import Span
+from llm_rl.policy.short_attention import MAX_KEYS, short_attention
 
 IMPLEMENTATION = "llm_rl"
 
@@ -133,6 +134,7 @@ class _Blocks:
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self.short = MAX_KEYS if device.type == "cpu" else 0
         self.shapes: list[tuple[int, int, int]] = []
         self.biases: dict[tuple[int, int, int | None], Tensor] = {}
         query_rows: list[int] = []
@@ -141,7 +143,7 @@ class _Blocks:
         for block in _similar(spans):
             own, prefix = len(block[0].rows), len(block[0].prefix)
             # Past a short prefix, the maskless causal kernel is less work even with the prefix's queries in it.
-            queries = prefix + own if own > prefix else own
+            queries = prefix + own if own > prefix and prefix + own > self.short else own
             for span in block:
                 rows = [*span.prefix, *span.rows] + [span.rows[-1]] * (own - len(span.rows))
                 key_rows += rows
@@ -161,13 +163,17 @@ class _Blocks:
         outputs = []
         for (count, query_length, key_length), *block in zip(self.shapes, queries, keys, values, strict=True):
             q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in block)
-            output = masked_attention(q, k, v, self._bias(query_length, key_length, layer, query), layer)
+            bias = self._bias(query_length, key_length, layer, query)
+            if bias is not None and key_length <= self.short and layer.softcap is None:
+                output = short_attention(q, k, v, bias, layer.scale)
+            else:
+                output = masked_attention(q, k, v, bias, layer)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.output_rows)
 
     def _bias(self, queries: int, keys: int, layer: Layer, like: Tensor) -> Tensor | None:
         window = layer.window if layer.window and layer.window < keys else None
-        if queries == keys and window is None and layer.softcap is None:
+        if queries == keys > self.short and window is None and layer.softcap is None:
             return None
         if (queries, keys, window) not in self.biases:
             visible = like.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)

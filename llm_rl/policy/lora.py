@@ -101,6 +101,30 @@ class Adapter:
             self._peft.set_adapter(_TRAINED)
 
 
+def can_merge(model: Any) -> bool:
+    """Not where an adapter sits on an embedding, which may be tied to the output layer."""
+    return not any(hasattr(layer, "lora_A") for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
+
+
+@torch.no_grad()
+def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor of a plain model that computes the same. They are copies: the base weights never change."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if ".lora_" in name:
+            continue
+        owner, _, kind = name.partition(".base_layer.")
+        if kind != "weight":
+            with gathered([tensor]):
+                merged = tensor.detach()
+        else:
+            layer = model.get_submodule(owner)
+            down, up = layer.lora_A[_TRAINED].weight, layer.lora_B[_TRAINED].weight
+            with gathered([tensor, down, up]):
+                change = (up.float() @ down.float()).mul_(layer.scaling[_TRAINED])
+                merged = (change.T if layer.fan_in_fan_out else change).add_(tensor).to(tensor.dtype)
+        yield name.replace(".base_layer.", "."), merged
+
+
 def write_adapter(settings: Any, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Writes trained parameters, named as in the model, in the form that peft and vLLM load."""
     settings.save_pretrained(folder)

@@ -41,11 +41,13 @@ class Policy:
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, merged: bool = False) -> Iterator[tuple[str, Tensor]]:
         """What a sampler needs to become this policy: the adapter, or every tensor, tied ones under each name.
 
-        Every rank must take them all.
+        With `merged`, an adapter is added into copies of the base weights. Every rank must take them all.
         """
+        if merged and self.adapter:
+            return lora.merged_weights(self.model)
         tensors = self.trained_parameters() if self.adapter else self.model.state_dict(keep_vars=True)
         return shards.stream_whole(tensors.items())
 

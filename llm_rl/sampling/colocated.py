@@ -14,7 +14,7 @@ from torch import Tensor
 from llm_rl import interrupts
 from llm_rl.config import Recipe
 from llm_rl.errors import Interrupted, TrainingError, writing_to
-from llm_rl.policy.lora import write_adapter
+from llm_rl.policy.lora import can_merge, write_adapter
 from llm_rl.policy.model import Policy
 from llm_rl.policy.saving import as_in_checkpoint
 from llm_rl.ranks import Ranks
@@ -29,10 +29,18 @@ T = TypeVar("T")
 _STEPS_BETWEEN_SIGNAL_CHECKS = 8
 
 
+def merges_adapter(policy: Policy, ranks: Ranks) -> bool:
+    """On a CPU, vLLM samples five times slower through an adapter."""
+    return ranks.device.type == "cpu" and can_merge(policy.model)
+
+
 class VllmSampler(Sampler):
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> None:
         self._model, self._stop_ids = policy.model, policy.description.stop_ids
-        self._adapter_settings = policy.adapter.settings if policy.adapter else None
+        self.takes_merged = merges_adapter(policy, ranks)
+        self._adapter_settings = policy.adapter.settings if policy.adapter and not self.takes_merged else None
+        if self.takes_merged:
+            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"lora": None})})
         self._adapter_request: Any = None
         self._version: int | None = None
         self._asleep = False

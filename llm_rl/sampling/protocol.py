@@ -22,6 +22,9 @@ class Request:
 
 
 class Sampler(Protocol):
+    takes_merged: bool = False
+    """What to ask of `Policy.weights`."""
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Takes `Policy.weights()`. Raises `TrainingError` unless all of them are now in use."""
 

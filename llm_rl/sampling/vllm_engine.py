@@ -13,7 +13,7 @@ from llm_rl.errors import InputError, briefly
 from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.model import Policy
 from llm_rl.ranks import Ranks
-from llm_rl.sampling.vllm_settings import concurrent_sequences, cpu_cache_bytes, engine_arguments
+from llm_rl.sampling.vllm_settings import concurrent_sequences, cpu_arguments, engine_arguments
 from llm_rl.sampling.vllm_worker import WAY_OUT
 
 
@@ -99,16 +99,12 @@ def _shielded(trunk_class: Any) -> Iterator[None]:
 
 
 def _arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> dict[str, Any]:
-    sampling, model, dtype = recipe.sampling, policy.description, policy.model.dtype
-    sequences = concurrent_sequences(recipe, ranks.device, ranks.size // sampling.tensor_parallel)
-    arguments = engine_arguments(recipe, model, dtype, longest_rollout)
-    arguments |= {"max_num_seqs": sequences, "gpu_memory_utilization": sampling.memory_share}
+    arguments = engine_arguments(recipe, policy.description, policy.model.dtype, longest_rollout)
+    arguments["max_num_seqs"] = concurrent_sequences(recipe, ranks)
     if ranks.launched:
         arguments["distributed_executor_backend"] = "external_launcher"
         if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
             arguments["enable_extensible_kv_cache"] = False
     if ranks.device.type == "cuda":
-        return arguments | {"enable_sleep_mode": True}
-    wanted = cpu_cache_bytes(model, dtype, sequences, longest_rollout) // sampling.tensor_parallel
-    cache_bytes = min(wanted, int(sampling.memory_share * ranks.memory_bytes))
-    return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+        return arguments | {"enable_sleep_mode": True, "gpu_memory_utilization": recipe.sampling.memory_share}
+    return arguments | cpu_arguments(recipe, policy.description, ranks, longest_rollout)

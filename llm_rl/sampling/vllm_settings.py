@@ -7,13 +7,14 @@ import torch
 
 from llm_rl.config import Recipe
 from llm_rl.errors import InputError
-from llm_rl.policy.description import ModelDescription, cache_bytes_per_token
+from llm_rl.policy.description import ModelDescription, cache_bytes_per_token, compute_dtype
+from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Group
 from llm_rl.sampling.protocol import Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
-_CPU_BLOCK_TOKENS = 128
+_CPU_BLOCK_TOKENS = 32  # a group shares only whole blocks of its prompt, and the default is 128
 
 
 def engine_arguments(
@@ -43,14 +44,30 @@ def check_tensor_parallel(recipe: Recipe, model: ModelDescription, devices: int 
             raise InputError(f"sampling.tensor_parallel={size} must divide the number of {name}, which is {count}.")
 
 
-def concurrent_sequences(recipe: Recipe, device: torch.device, engines: int) -> int:
+def concurrent_sequences(recipe: Recipe, ranks: Ranks) -> int:
+    engines = max(ranks.size // recipe.sampling.tensor_parallel, 1)
     per_step = math.ceil(recipe.sampling.prompts_per_step / engines) * recipe.sampling.group_size
-    return min(max(per_step, 64), _MAX_SEQUENCES[device.type])
+    return min(max(per_step, 64), _MAX_SEQUENCES[ranks.device.type])
 
 
-def cpu_cache_bytes(model: ModelDescription, dtype: torch.dtype, sequences: int, longest_rollout: int) -> int:
-    """On a CPU, vLLM does not size its cache by itself."""
-    return sequences * (longest_rollout + _CPU_BLOCK_TOKENS) * cache_bytes_per_token(model.config, dtype)
+def cpu_cache_bytes(recipe: Recipe, model: ModelDescription, ranks: Ranks, longest_rollout: int) -> int:
+    """For each worker: a step's completions, and each prompt once. On a CPU, vLLM does not size its cache itself."""
+    config, per_token = recipe.sampling, cache_bytes_per_token(model.config, compute_dtype(recipe.model, ranks.device))
+    sequences = concurrent_sequences(recipe, ranks)
+    own = min(config.max_new_tokens, longest_rollout) + 2 * _CPU_BLOCK_TOKENS
+    tokens = sequences * own + math.ceil(sequences / config.group_size) * longest_rollout
+    return min(tokens * per_token // config.tensor_parallel, int(config.memory_share * ranks.memory_bytes))
+
+
+def cpu_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, longest_rollout: int) -> dict[str, Any]:
+    return {
+        "enforce_eager": True,
+        "block_size": _CPU_BLOCK_TOKENS,
+        "gpu_memory_utilization": recipe.sampling.memory_share,
+        "kv_cache_memory_bytes": cpu_cache_bytes(recipe, model, ranks, longest_rollout),
+        # After a part of a prompt, vLLM rewinds the request's random generator, which a CPU's cannot do.
+        "enable_chunked_prefill": False,
+    }
 
 
 def sampling_parameters(request: Request, stop_ids: frozenset[int]) -> dict[str, Any]:

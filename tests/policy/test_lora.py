@@ -50,3 +50,13 @@ def test_settings_that_cannot_work_are_refused(llama, adapter):
         tiny.learner_for(llama, "model.lora={targets: [lm_head]}")
     with pytest.raises(InputError, match="has rank 4"):
         tiny.learner_for(adapter, "model.lora={rank: 8}")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_merged_weights_are_a_plain_model_that_computes_the_same(model_folder, architecture):
+    policy, rollouts = tiny.policy_for(tiny.recipe_for(model_folder(architecture), LORA)), tiny.make_rollouts()
+    tiny.shake(policy)
+    plain = tiny.load_naive(model_folder(architecture))
+    plain.load_state_dict(dict(policy.weights(merged=True)))
+    expected = policy.scorer(policy.scorer.prepare(rollouts), 1.0)
+    assert tiny.relative_error(torch.cat(tiny.naive_logprobs(plain, rollouts)), expected) < 1e-5

@@ -46,7 +46,9 @@ class Rig:
         self.noise = 1e-3 if recipe.model.dtype == "float32" else 0.05
         self.policy = tiny.policy_for(recipe, ranks)
         self.version = -1
-        with ExitStack() as stack:
+        with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+            if backend == "vllm-adapter":  # as on a GPU
+                backend, _ = "vllm", patch.setattr("llm_rl.sampling.colocated.merges_adapter", lambda *_: False)
             if backend == "server":
                 server = stack.enter_context(closing(Server(recipe))).ready()
                 shared = stack.enter_context(tempfile.TemporaryDirectory())
@@ -57,7 +59,7 @@ class Rig:
 
     def sync(self):
         self.version += 1
-        self.sampler.load_weights(self.policy.weights(), self.version)
+        self.sampler.load_weights(self.policy.weights(self.sampler.takes_merged), self.version)
 
     def sample(self, prompts=PROMPTS, count=6, tokens=16, temperature=1.0, seed=0):
         return self.sampler.sample(
@@ -139,6 +141,10 @@ class TestFullTuning(Syncing):
         assert max(map(max, tokens_of(groups))) >= len(rig.policy.description.tokenizer)
         assert rig.gap(groups, 2.0) < rig.noise
 
+    def test_more_prompt_tokens_than_one_pass_takes(self, rig):
+        prompts = [[first, *LONG_PROMPT] for first in range(4, 24)]
+        assert rig.gap(rig.sample(prompts, count=2, tokens=4)) < rig.noise
+
     def test_temperature_zero_is_greedy(self, rig):
         first, second = (tokens_of(rig.sample(count=2, temperature=0, seed=seed)) for seed in (1, 2))
         assert first == second
@@ -151,7 +157,7 @@ class TestFullTuning(Syncing):
 
 
 class TestLora(Syncing):
-    @pytest.fixture(scope="class", params=BACKENDS)
+    @pytest.fixture(scope="class", params=[*BACKENDS, pytest.param(("vllm-adapter", "cpu"), id="adapter", marks=VLLM)])
     @classmethod
     def rig(cls, request, model_folder):
         with closing(Rig(*request.param, model_folder("llama"), "model.lora={rank: 4}")) as rig:
@@ -211,7 +217,7 @@ def test_vllm_through_its_transformers_backend(model_folder, monkeypatch, archit
     arguments = vllm_engine._arguments
     monkeypatch.setattr(vllm_engine, "_arguments", lambda *given: arguments(*given) | {"model_impl": "transformers"})
     folder = model_folder(architecture, **NOT_IN_VLLM.get(architecture, {}))
-    with closing(Rig("vllm", "cpu", folder, f"model.lora={lora}")) as rig:
+    with closing(Rig("vllm-adapter", "cpu", folder, f"model.lora={lora}")) as rig:
         tiny.shake(rig.policy)
         rig.sync()
         groups = rig.sample()
@@ -244,7 +250,7 @@ def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama):
 
 @VLLM
 def test_an_adapter_that_vllm_accepts_and_does_not_apply_is_an_error(llama):
-    with closing(Rig("vllm", "cpu", llama, "model.lora={rank: 4}")) as rig:
+    with closing(Rig("vllm-adapter", "cpu", llama, "model.lora={rank: 4}")) as rig:
         misnamed = [(name.replace("layers.1", "blocks.1"), tensor) for name, tensor in rig.policy.weights()]
         with pytest.raises(TrainingError, match="of the adapter's"):
             rig.sampler.load_weights(misnamed, 1)

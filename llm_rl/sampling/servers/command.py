@@ -52,10 +52,14 @@ def become_server(recipe: Recipe, host: str, port: int) -> NoReturn:
         "GLOO_SOCKET_IFNAME": "lo",
     }  # fmt: skip
     arguments = _server_arguments(recipe, model, ranks, offer) | {"host": host, "port": port}
-    flags = [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in arguments.items()]
+    flags = [_flag(key.replace("_", "-"), value) for key, value in arguments.items()]
     log.info("Starting vLLM for %s on %s, port %d.", model.base, host, port)
     # -P keeps a folder named vllm in the working directory from hiding the library.
     os.execve(sys.executable, [sys.executable, "-P", "-m", _SERVER_MODULE, *flags], environment)
+
+
+def _flag(name: str, value: Any) -> str:
+    return f"--{name}" if value is True else f"--no-{name}" if value is False else f"--{name}={value}"
 
 
 def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, offer: contract.Offer) -> dict[str, Any]:
@@ -71,11 +75,7 @@ def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, off
     if offer.transfer == "nccl":
         arguments["weight_transfer_config"] = json.dumps({"backend": "nccl"})
     if ranks.device.type == "cpu":
-        sequences = vllm_settings.concurrent_sequences(recipe, ranks.device, 1)
-        wanted = vllm_settings.cpu_cache_bytes(model, dtype, sequences, offer.max_tokens)
-        share = recipe.sampling.memory_share
-        cache_bytes = min(wanted, int(share * ranks.memory_bytes)) // offer.workers
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": share}
+        arguments |= vllm_settings.cpu_arguments(recipe, model, ranks, offer.max_tokens)
     return arguments
 
 
