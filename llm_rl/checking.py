@@ -22,7 +22,7 @@ from llm_rl.sharding import Sharding
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
-    ranks, job, folder = _planned_ranks(launch, processes, gpu_gib), prepare_job(recipe), RunFolder(recipe.run.dir)
+    ranks, job, folder = planned_ranks(launch, processes, gpu_gib), prepare_job(recipe), RunFolder(recipe.run.dir)
     backend = choose_backend(recipe, job.model, ranks)
     folder.check(job.identity())
     existing = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())
@@ -38,7 +38,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     yield from _show_memory(footprint)
 
 
-def _planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | None) -> Ranks:
+def planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | None) -> Ranks:
     if processes == 0 or (gpu_gib is not None and not 1 <= gpu_gib < 1e6):
         raise InputError("--num_processes and --gpu-memory must be 1 or more.")
     if launch is None and processes is None:

@@ -11,6 +11,7 @@ from llm_rl.config import Recipe
 from llm_rl.policy.description import ModelDescription, cache_bytes_per_token, compute_dtype
 from llm_rl.policy.lora import adapter_settings
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
+from llm_rl.policy.short_attention import MAX_KEYS
 from llm_rl.ranks import Ranks
 from llm_rl.sampling.vllm_settings import cpu_cache_bytes
 from llm_rl.sharding import BUCKET_ELEMENTS
@@ -19,6 +20,7 @@ GIB = 2**30
 
 _USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the estimate's error
 _RUNTIME_BYTES = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
+_ALLOCATOR_FACTOR = {"cpu": 1.5, "cuda": 1.0}  # malloc leaves gaps between activations, and they count on a CPU
 _VLLM_WORKSPACE_BYTES = {"cpu": 0.6 * GIB, "cuda": 2.0 * GIB}
 
 Parts = dict[str, float]
@@ -102,7 +104,7 @@ class Footprint:
             return {}
         rows = min(math.ceil(config.prompts_per_step / self.ranks.size) * config.group_size, 512)
         cache = min(rows * self.longest_rollout * self._cache_per_token, self._sampler_share)
-        return {"cache": cache + 3 * 4 * rows * self._text.vocab_size}
+        return {"cache": cache + 20 * rows * self._text.vocab_size}
 
     def update(self) -> Parts:
         stage, size = self.ranks.sharding.stage, self._dtype.itemsize
@@ -136,11 +138,18 @@ class Footprint:
         inner = inner if isinstance(inner, int) else 4 * text.hidden_size
         if self.model.has_experts:
             inner = getattr(text, "moe_intermediate_size", inner) * getattr(text, "num_experts_per_tok", 1)
-        per_layer = (16 * text.hidden_size + 4 * inner) * self._dtype.itemsize
+        # Counted from the tensors that autograd saves.
+        is_fused = self.is_fast and getattr(text, "hidden_act", None) == "silu" and not self.model.has_experts
+        widths = (2 + bool(self.recipe.model.lora)) * inner + 7 * text.hidden_size
+        widths = widths if is_fused else 4 * inner + 22 * text.hidden_size
+        if not self._on_gpu and self.longest_rollout <= MAX_KEYS:
+            widths += getattr(text, "num_attention_heads", 0) * self.longest_rollout
+        per_layer = widths * self._dtype.itemsize
         kept = text.hidden_size * self._dtype.itemsize if memory.activation_checkpointing else per_layer
         per_token = self._layers * kept + 2 * per_layer + (0 if self.is_fast else 4 * 3 * text.vocab_size)
         step_tokens = sampling.prompts_per_step * sampling.group_size * self.longest_rollout / self.ranks.size
-        return max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout) * per_token
+        tokens = max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout)
+        return tokens * per_token * _ALLOCATOR_FACTOR[self.ranks.device.type]
 
     @property
     def _on_gpu(self) -> bool:

@@ -41,7 +41,29 @@ def _stand_in(module: Any) -> Callable[..., Any] | None:
 def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
     if hidden.is_cuda:
         return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
-    return type(norm).forward(norm, hidden)
+    return _Norm.apply(hidden, norm.weight, norm.variance_epsilon)
+
+
+class _Norm(torch.autograd.Function):
+    """For a CPU, where torch has no fused one. It keeps its input, where autograd keeps three times as much."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        precise = hidden.to(torch.float32, copy=True)
+        scale = (
+            torch.linalg.vector_norm(precise, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        )
+        ctx.save_for_backward(hidden, weight, scale)
+        return precise.mul_(scale).to(hidden.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        normed, precise = hidden * scale, grad.to(torch.float32, copy=True)
+        products = precise * normed
+        along_input = (products @ weight.float())[..., None] / -len(weight)
+        hidden_grad = precise.mul_(weight).addcmul_(normed, along_input).mul_(scale).to(hidden.dtype)
+        return hidden_grad, products.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None, None
 
 
 def _gated_mlp(mlp: Any, hidden: Tensor) -> Tensor:

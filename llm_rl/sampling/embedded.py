@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm_rl import interrupts
 from llm_rl.errors import TrainingError
 from llm_rl.policy.description import cache_bytes_per_token
 from llm_rl.policy.devices import has_triton
@@ -103,6 +104,7 @@ class EmbeddedSampler(Sampler):
         prompt_of_row = [prompts.setdefault(row.prompt_ids, len(prompts)) for row in rows]
         logits = decoder.prefill(list(prompts), tensor(prompt_of_row))
         while True:
+            interrupts.check()
             temperatures = tensor([row.request.temperature for row in rows])
             tokens, logprobs = draw(logits, temperatures, tensor([row.random.random() for row in rows]))
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):

@@ -1,0 +1,93 @@
+"""Compares `llm-rl check`'s estimate of memory with the peak of a real run of two steps.
+
+    python -m benchmarks.footprint [CASE ...]
+
+The model has random weights, in SmolLM2-135M's shape on a CPU and Qwen2.5-0.5B's on a GPU, so nothing is downloaded.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.isolation import in_fresh_process
+from benchmarks.synthetic import save_random_model
+from llm_rl.checking import planned_ranks
+from llm_rl.footprint import GIB, Footprint
+from llm_rl.job import prepare_job
+from llm_rl.memory import fitted
+from llm_rl.recipe import load_recipe, write_recipe
+from llm_rl.runs.folder import RunFolder
+from llm_rl.sampling.backends import choose_backend
+
+_LAUNCH = Path(__file__).parents[1] / "launch"
+_KEYS = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+)  # fmt: skip
+_SHAPES = {"cpu": (49_152, 576, 1536, 30, 9, 3), "cuda": (151_936, 896, 4864, 24, 14, 2)}
+_SAMPLING = {"cpu": {"prompts_per_step": 4, "max_new_tokens": 64}, "cuda": {"prompts_per_step": 16}}
+CASES = {
+    "full": ("single-gpu", []),
+    "lora": ("single-gpu", ["model.lora={rank: 16}"]),
+    "checkpointing": ("single-gpu", ["memory.activation_checkpointing=true", "algorithm.kl.coef=0"]),
+    "vllm": ("single-gpu", ["sampling.backend=vllm"]),
+    "zero2": ("zero2", []),
+    "zero3": ("zero3", []),
+    "zero3-offload": ("zero3-offload", []),
+}
+
+
+def mixed(completions: Sequence[Any]) -> list[float]:
+    return [float(index % 2) for index in range(len(completions))]
+
+
+def measure(case: str, folder: Path, device: str) -> dict[str, Any]:
+    launch, overrides = str(_LAUNCH / f"{CASES[case][0]}.yaml"), CASES[case][1]
+    count = 1 if case in ("full", "lora", "checkpointing", "vllm") else min(torch.cuda.device_count() or 2, 2)
+    with tempfile.TemporaryDirectory() as run:
+        settings = {
+            "model": {"name": str(folder / "model")},
+            "data": {"train": str(folder / "data.jsonl")},
+            "rewards": [{"type": "python", "function": "benchmarks.footprint:mixed"}],
+            "sampling": {"backend": "embedded", **_SAMPLING[device]},
+            "run": {"dir": run, "steps": 2},
+        }
+        write_recipe(recipe := load_recipe(settings, overrides), folder / "recipe.yaml")
+        job, ranks = prepare_job(recipe), planned_ranks(launch, count, None)
+        backend = choose_backend(recipe, job.model, ranks)
+        footprint = fitted(Footprint.of(recipe, job.model, backend, ranks, job.longest_rollout))
+        accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", launch]
+        options = ["--num_processes", str(count), "--main_process_port", "0"]
+        command = [*accelerate, *options, "-m", "llm_rl", "train", str(folder / "recipe.yaml")]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        last = RunFolder(run).read("metrics")[-1]
+    # On a GPU, a run measures its tensors, and not the CUDA runtime.
+    estimate = (footprint.peak - (footprint.always()["runtime"] if device == "cuda" else 0)) / GIB
+    measured = last["peak_memory_gib"]
+    figures = {"estimate_gib": estimate, "measured_gib": measured, "error": estimate / measured - 1}
+    figures |= {key: last[key] for key in ("sampler_gap", "step_seconds")}
+    return {"case": case, "ranks": count, **{key: round(value, 3) for key, value in figures.items()}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
+    cases, device = parser.parse_args().cases or list(CASES), "cuda" if torch.cuda.is_available() else "cpu"
+    with tempfile.TemporaryDirectory() as name:
+        folder, shape = Path(name), dict(zip(_KEYS, _SHAPES[device], strict=True))
+        in_fresh_process(partial(save_random_model, str(folder / "model"), shape))
+        rows = (json.dumps({"prompt": "1 " * number + "a " * (100 - number)}) + "\n" for number in range(64))
+        (folder / "data.jsonl").write_text("".join(rows))
+        for case in cases:
+            print(json.dumps(measure(case, folder, device)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
