@@ -2,13 +2,16 @@
 
 import gc
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
+from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+Turn = Callable[[], None]
 
 _LEFTOVER_BYTES = 1 << 28  # cuBLAS keeps its workspaces
 
@@ -25,6 +28,38 @@ def _quietly(work: Callable[[], T]) -> T:
 def in_fresh_process(work: Callable[[], T]) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, work).result()
+
+
+def in_turns(*sides: Callable[[Turn], T]) -> list[T]:
+    """Each side has a process of its own, and runs until it calls the function that it is given. Then the next runs."""
+    context, results = multiprocessing.get_context("spawn"), {}
+    with ExitStack() as stack:
+        pipes = {}
+        for number, side in enumerate(sides):
+            pipes[number], far_end = context.Pipe()
+            process = context.Process(target=_take_turns, args=(side, far_end))
+            process.start()
+            far_end.close()  # so that a side that dies ends the wait for it
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            pipes[number].recv()
+        while pipes:
+            for number, pipe in list(pipes.items()):
+                pipe.send(None)
+                if finished := pipe.recv():
+                    results[number] = finished[0]
+                    del pipes[number]
+    return [results[number] for number in range(len(sides))]
+
+
+def _take_turns(side: Callable[[Turn], T], pipe: Connection) -> None:
+    def turn() -> None:
+        pipe.send(())
+        pipe.recv()
+
+    os.dup2(2, 1)
+    turn()
+    pipe.send((side(turn),))
 
 
 def on_emptied_gpu(work: Callable[[], T]) -> T:

@@ -20,6 +20,7 @@ from llm_rl.memory import fitted
 from llm_rl.policy.description import compute_dtype, describe_model
 from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
+from llm_rl.recipe import load_recipe
 from llm_rl.records import Group, rollouts_of
 
 _GRADIENT_STRIDE = 101
@@ -86,9 +87,8 @@ def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
 def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights: str) -> Timing:
     import datasets
     import transformers
-    import trl
 
-    device, marks = Ranks.join().device, []
+    marks = []
     gradients: list[np.ndarray] = []
     pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
     replayed = {
@@ -108,6 +108,27 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
         def on_step_end(self, *_: Any, **__: Any) -> None:
             marks.append(clock())
 
+    trainer = train_with_trl(
+        load_recipe(recipe, [f"sampling.prompts_per_step={len(batch.groups)}"]),
+        micro_batch,
+        weights,
+        {"max_steps": steps + 1},
+        reward_funcs=replayed_reward,
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["replayed"] * len(batch.groups)}),
+        rollout_func=lambda prompts, trainer: replayed,
+        callbacks=[Observer()],
+    )
+    return Timing(_intervals(marks), peak_gib(), trainer.state.log_history[0]["grad_norm"], gradients[0])
+
+
+def train_with_trl(recipe: Recipe, micro_batch: int, weights: str, options: dict[str, Any], **parts: Any) -> Any:
+    """On the recipe's objective. `options` go to `GRPOConfig`, and `parts` to `GRPOTrainer`."""
+    import peft
+    import trl
+
+    device, lora, sampling = Ranks.join().device, recipe.model.lora, recipe.sampling
+    if lora:
+        parts["peft_config"] = peft.LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules="all-linear")
     with tempfile.TemporaryDirectory() as folder:
         arguments = trl.GRPOConfig(
             output_dir=folder,
@@ -116,28 +137,21 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
             model_init_kwargs={"dtype": weights},
             gradient_checkpointing=False,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(pairs) // micro_batch,
-            num_generations=len(batch.groups[0].completions),
-            max_completion_length=recipe.sampling.max_new_tokens,
+            gradient_accumulation_steps=sampling.prompts_per_step * sampling.group_size // micro_batch,
+            num_generations=sampling.group_size,
+            max_completion_length=sampling.max_new_tokens,
             beta=recipe.algorithm.kl.coef,
             loss_type="dapo",
             learning_rate=recipe.peak_lr,
-            max_steps=steps + 1,
             logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **options,
         )
-        trainer = trl.GRPOTrainer(
-            model=recipe.model.name,
-            args=arguments,
-            reward_funcs=replayed_reward,
-            train_dataset=datasets.Dataset.from_dict({"prompt": ["replayed"] * len(batch.groups)}),
-            rollout_func=lambda prompts, trainer: replayed,
-            callbacks=[Observer()],
-        )
+        trainer = trl.GRPOTrainer(model=recipe.model.name, args=arguments, **parts)
         trainer.train()
-    return Timing(_intervals(marks), peak_gib(), trainer.state.log_history[0]["grad_norm"], gradients[0])
+    return trainer
 
 
 def _thinned(tensors: Iterable[tuple[str, Tensor]]) -> np.ndarray:

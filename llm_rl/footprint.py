@@ -147,7 +147,9 @@ class Footprint:
         per_layer = widths * self._dtype.itemsize
         kept = text.hidden_size * self._dtype.itemsize if memory.activation_checkpointing else per_layer
         per_token = self._layers * kept + 2 * per_layer + (0 if self.is_fast else 4 * 3 * text.vocab_size)
-        step_tokens = sampling.prompts_per_step * sampling.group_size * self.longest_rollout / self.ranks.size
+        own = min(sampling.max_new_tokens, self.longest_rollout) if self.is_fast else self.longest_rollout
+        group_tokens = self.longest_rollout + (sampling.group_size - 1) * own
+        step_tokens = sampling.prompts_per_step * group_tokens / self.ranks.size / self.recipe.algorithm.minibatches
         tokens = max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout)
         return tokens * per_token * _ALLOCATOR_FACTOR[self.ranks.device.type]
 

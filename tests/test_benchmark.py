@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import steps
 from benchmarks.contest import Settings, contest, gradient_difference
 from benchmarks.floors import Ceilings, update_floor
 from benchmarks.gpu import Benchmark, Scale
@@ -67,3 +68,12 @@ def test_the_floor_counts_what_torch_counts_apart_from_masked_attention():
     masked = 3 * 4 * model.config.hidden_size * model.config.num_hidden_layers * 45
     floor = update_floor(model.config, [group], False, Ceilings(1, 1))
     assert floor == pytest.approx(counter.get_total_flops() - masked, rel=1e-4)
+
+
+@pytest.mark.trl
+def test_the_step_benchmark_runs_at_a_small_size(llama):
+    small = [f"model.name={llama}", "sampling.prompts_per_step=2", "sampling.max_new_tokens=16", "model.dtype=float32"]
+    row = steps.contest(steps.workload("base", "arithmetic", small), 2, [Settings("float32", 8)], Ceilings(1e9, 1e9))
+    for side in (row["llm-rl"], row["trl"]):
+        assert len(side["steps"]) == 2
+        assert 16 <= side["completion_tokens"] <= 256

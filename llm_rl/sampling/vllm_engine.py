@@ -26,7 +26,7 @@ def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks)
 def _obstacle_here(device: str) -> str | None:
     if importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed (it is llm-rl's vllm extra)"
-    _prepare_environment()
+    prepare_environment()
     try:
         from vllm.platforms import current_platform
     except (ImportError, RuntimeError) as error:
@@ -50,7 +50,7 @@ def _obstacle_in_model(config: ModelConfig, model: ModelDescription, ranks: Rank
 
 @contextmanager
 def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> Iterator[Any]:
-    _prepare_environment()
+    prepare_environment()
     import vllm.distributed
 
     with _shielded(type(policy.model.base_model)):
@@ -76,7 +76,7 @@ def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout
                 vllm.distributed.cleanup_dist_env_and_memory()
 
 
-def _prepare_environment() -> None:
+def prepare_environment() -> None:
     """Must run before vLLM is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

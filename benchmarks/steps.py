@@ -1,0 +1,173 @@
+"""Times whole steps of llm-rl and of TRL on a CPU: sync, sampling, grading, the reference pass and the update.
+
+    .venv-vllm/bin/python -m benchmarks.steps GSM8K_TRAIN.jsonl [WORKLOAD ...]
+
+Both sides run at once in processes of their own, but take turns step by step, so that only one ever computes.
+Each result is printed as a line of JSON as soon as it is known.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import llm_rl
+from benchmarks.contest import Settings, ranked, sweep_summary, try_trl
+from benchmarks.floors import Ceilings, measure_ceilings, update_floor
+from benchmarks.footprint import mixed
+from benchmarks.isolation import Turn, in_fresh_process, in_turns
+from benchmarks.sides import Batch, clock, peak_gib, train_with_trl
+from benchmarks.update import sample_groups
+from llm_rl.config import Recipe
+from llm_rl.display import ProgressDisplay
+from llm_rl.job import prepare_job
+from llm_rl.ranks import Ranks
+from llm_rl.recipe import load_recipe
+from llm_rl.sampling import vllm_engine, vllm_settings
+
+Row = dict[str, Any]
+
+WORKLOADS = {
+    "base": [],
+    "4-shot": [],
+    "lora": ["model.lora={rank: 16}"],
+    "360m": ["model.name=HuggingFaceTB/SmolLM2-360M-Instruct"],
+    "no-vllm": ["sampling.backend=embedded"],
+}
+_SHOTS = 4
+
+
+def workload(name: str, data: str, overrides: list[str]) -> Recipe:
+    settings: dict[str, Any] = {
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "data": {"train": data},
+        "sampling": {"backend": "vllm", "prompts_per_step": 8, "group_size": 8, "max_new_tokens": 128},
+    }
+    if name == "4-shot":
+        examples = map(json.loads, Path(data).read_text().splitlines()[-_SHOTS:])
+        settings["data"]["system_prompt"] = "\n\n".join(f"Q: {row['question']}\nA: {row['answer']}" for row in examples)
+    return load_recipe(settings, [*WORKLOADS[name], *overrides])
+
+
+def our_steps(recipe: Recipe, steps: int, turn: Turn) -> list[Row]:
+    """The ordinary `train`. A step is shown after its time is taken, so that is where it waits."""
+    ProgressDisplay.show_step = lambda *_: turn()  # type: ignore[method-assign]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = llm_rl.train(recipe, [f"run={{dir: {folder}, steps: {steps}}}"], rewards=mixed).metrics
+    return [row | {"sample_seconds": row["sample_seconds"] + row["sync_seconds"]} for row in rows]
+
+
+def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> list[Row]:
+    import datasets
+    import transformers
+
+    job, rows = prepare_job(recipe), []
+    marks: dict[str, float] = {}
+    system = [{"role": "system", "content": recipe.data.system_prompt}] if recipe.data.system_prompt else []
+    prompts = [
+        [*system, *([{"role": "user", "content": p.content}] if isinstance(p.content, str) else p.content)]
+        for p in job.train_prompts(range(steps * recipe.sampling.prompts_per_step))
+    ]
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        marks["tokens"] = sum(map(len, completion_ids))
+        return mixed(completions)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            marks["start"] = clock()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            rows.append({"step_seconds": clock() - marks["start"], "sample_seconds": marks["sampled"] - marks["start"]})
+            rows[-1] |= {"completion_tokens": marks["tokens"], "peak_memory_gib": peak_gib()}
+            turn()
+
+    _mark_the_end_of_sampling(marks)
+    options: dict[str, Any] = {"max_steps": steps, "shuffle_dataset": False}
+    if recipe.sampling.backend == "vllm":
+        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": job.longest_rollout}
+        _give_trl_our_engine_settings(vllm_settings.cpu_arguments(recipe, job.model, Ranks.join(), job.longest_rollout))
+    parts = {"reward_funcs": reward, "train_dataset": datasets.Dataset.from_dict({"prompt": prompts})}
+    train_with_trl(recipe, settings.micro_batch, settings.weights, options, **parts, callbacks=[Clock()])
+    return rows
+
+
+def _mark_the_end_of_sampling(marks: dict[str, float]) -> None:
+    """TRL scores the reference before it calls the reward, so no callback sees this moment."""
+    import trl
+
+    generate = trl.GRPOTrainer._generate
+
+    def timed(*arguments: Any) -> Any:
+        result = generate(*arguments)
+        marks["sampled"] = clock()
+        return result
+
+    trl.GRPOTrainer._generate = timed
+
+
+def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
+    """TRL cannot pass them on, and without them vLLM is slower on a CPU and takes more memory."""
+    vllm_engine.prepare_environment()
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    from trl.generation import vllm_generation
+
+    engine = vllm_generation.LLM
+    vllm_generation.LLM = lambda **given: engine(**given | settings)
+
+
+def contest(recipe: Recipe, steps: int, candidates: list[Settings], ceilings: Ceilings) -> Row:
+    groups = in_fresh_process(partial(sample_groups, recipe))
+    row: Row = {}
+    if len(candidates) > 1:  # one group is enough to rank TRL's settings
+        sweep = {each: try_trl(in_fresh_process, recipe, Batch(groups[:1]), each) for each in candidates}
+        candidates, row = ranked(sweep), {"trl_sweep": sweep_summary(sweep)}
+    sides = partial(our_steps, recipe, steps + 1), partial(trl_steps, recipe, steps + 1, candidates[0])
+    ours, theirs = (_summary(rows[1:]) for rows in in_turns(*sides))
+    floor = update_floor(prepare_job(recipe).model.config, groups, True, ceilings)
+    ratios = {f"{key}_ratio": round(theirs[key] / ours[key], 2) for key in ("step", "sampling", "rest", "peak_gib")}
+    row |= {"trl_best": str(candidates[0]), "llm-rl": ours, "trl": theirs, **ratios}
+    return row | ({} if recipe.model.lora else {"update_floor": round(floor, 1)})
+
+
+def _summary(rows: list[Row]) -> Row:
+    step, sampling = ([row[key] for row in rows] for key in ("step_seconds", "sample_seconds"))
+    figures = {"step": step, "sampling": sampling, "rest": [a - b for a, b in zip(step, sampling, strict=True)]}
+    return {key: round(statistics.median(values), 3) for key, values in figures.items()} | {
+        "steps": [round(seconds, 1) for seconds in step],
+        "completion_tokens": round(statistics.fmean(row["completion_tokens"] for row in rows)),
+        "peak_gib": round(rows[-1]["peak_memory_gib"], 2),
+    }
+
+
+def results(arguments: argparse.Namespace) -> Iterator[Row]:
+    ceilings = measure_ceilings(torch.device("cpu"), 2048)
+    yield {"row": "machine", **vars(ceilings)}
+    candidates = [Settings(weights, size) for weights in arguments.weights for size in arguments.micro_batches]
+    for name in arguments.workloads or WORKLOADS:
+        yield {"row": name} | contest(
+            workload(name, arguments.data, arguments.set), arguments.steps, candidates, ceilings
+        )
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="a JSON Lines file of GSM8K problems")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--steps", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL's sizes to sweep")
+    parser.add_argument("--weights", nargs="+", default=["float32", "bfloat16"], help="TRL's weight dtypes to sweep")
+    parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="changes to the workloads")
+    return parser
+
+
+if __name__ == "__main__":
+    for result in results(parser().parse_args()):
+        print(json.dumps(result), flush=True)
