@@ -20,7 +20,8 @@ GIB = 2**30
 
 _USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the estimate's error
 _RUNTIME_BYTES = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
-_ALLOCATOR_FACTOR = {"cpu": 1.5, "cuda": 1.0}  # malloc leaves gaps between activations, and they count on a CPU
+# malloc leaves gaps between activations, and more where weights are gathered and freed among them.
+_CPU_GAPS, _CPU_GAPS_WITH_ZERO3 = 1.4, 2.4
 _VLLM_WORKSPACE_BYTES = {"cpu": 0.6 * GIB, "cuda": 2.0 * GIB}
 
 Parts = dict[str, float]
@@ -151,7 +152,8 @@ class Footprint:
         group_tokens = self.longest_rollout + (sampling.group_size - 1) * own
         step_tokens = sampling.prompts_per_step * group_tokens / self.ranks.size / self.recipe.algorithm.minibatches
         tokens = max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout)
-        return tokens * per_token * _ALLOCATOR_FACTOR[self.ranks.device.type]
+        gaps = 1 if self._on_gpu else _CPU_GAPS_WITH_ZERO3 if self.ranks.sharding.stage == 3 else _CPU_GAPS
+        return tokens * per_token * gaps
 
     @property
     def _on_gpu(self) -> bool:

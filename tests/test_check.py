@@ -99,3 +99,13 @@ def test_the_defaults_shrink_the_budget_and_then_recompute_as_memory_shrinks(lar
         chosen.append(footprint.recipe.memory)
     assert [memory.activation_checkpointing for memory in chosen] == [False, False, True]
     assert chosen[0].micro_batch_tokens > chosen[1].micro_batch_tokens
+
+
+def test_the_gpu_benchmarks_model_keeps_the_fastest_settings_on_80_gib(large):
+    shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    AutoConfig.from_pretrained(large, **shape, tie_word_embeddings=True).save_pretrained(large)
+    recipe = tiny.recipe_for(large, "model.dtype=auto", "sampling={max_new_tokens: 2000}")
+    ranks = Ranks(torch.device("cuda"), assumed_memory=79 * GIB)
+    footprint = fitted(Footprint.of(recipe, describe_model(large), "embedded", ranks, 2170))
+    assert footprint.recipe.memory.model_dump() == {"micro_batch_tokens": 16384, "activation_checkpointing": False}
+    assert footprint.peak / GIB == pytest.approx(53.8, rel=0.25)  # measured on an H100

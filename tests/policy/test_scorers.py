@@ -103,3 +103,13 @@ def test_a_micro_batch_never_makes_the_host_wait(llama):
         scorer(scorer.prepare(tiny.make_rollouts()), 1.0).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_long_sequences_attend_like_short_ones(model_folder, monkeypatch, architecture):
+    policy, rollouts, results = tiny.policy_for(tiny.recipe_for(model_folder(architecture))), tiny.make_rollouts(), []
+    for max_keys in (1024, 20, 0):
+        monkeypatch.setattr("llm_rl.policy.attention.MAX_KEYS", max_keys)
+        logprobs = policy.scorer(policy.scorer.prepare(rollouts), 1.0)
+        results.append({"logprobs": logprobs, **tiny.gradient_of(logprobs.sin().sum(), policy.model)})
+    assert max(tiny.relative_error(result, results[-1]) for result in results) < 1e-5
