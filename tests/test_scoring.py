@@ -32,7 +32,7 @@ def test_rewards_are_weighted_and_one_that_does_not_apply_adds_nothing():
     assert [notes["extracted"] for notes in both.notes] == ["42", "42", "2"]
     (alone,) = score([sometimes], group_of(RIGHT, RIGHT, WRONG))
     assert alone.rewards == [0.25, None, None]
-    assert alone.flat
+    assert alone.is_flat()
 
 
 def test_a_function_sees_the_original_columns_and_the_math_reward_the_gold():

@@ -72,7 +72,7 @@ def merge_adapter(model: Any, adapter: str) -> Any:
 
 
 class Adapter:
-    """The trained adapter, placed inside `model`. It is never merged, so the base weights never change."""
+    """The trained adapter, placed inside `model`. It is never merged in place, so the base weights never change."""
 
     def __init__(self, model: Any, settings: Any, start_from: str | None, seed: int) -> None:
         # The adapter computes in the model's dtype; the learner keeps its fp32 master copy.
