@@ -72,7 +72,10 @@ def test_an_ideal_reply_to_each_shipped_recipe_gets_full_reward(name):
     asks_for_box = "boxed" in (recipe.data.system_prompt or "")
     reply = r"Six sevens are 42, so the answer is \boxed{42}." if asks_for_box else "6 * 7 = 42"
     for reward in build_rewards(recipe.rewards, recipe.sampling.max_new_tokens):
-        assert reward.function(prompts=["What is 6 * 7?"], completions=[reply], answer=["42"]) == [1]
+        scores = reward.function(
+            prompts=["What is 6 * 7?"], completions=[reply], answer=["42"], completion_ids=[[0] * 9]
+        )
+        assert scores == [0 if reward.name == "length" else 1]  # a penalty gives 0 at best
 
 
 @pytest.mark.hub
