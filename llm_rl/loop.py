@@ -58,8 +58,8 @@ def run_job(job: Job) -> TrainingResult:
         ranks.on_main(lambda: folder.begin(job.recipe, identity, progress.step))
         log.info(
             "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
-            "Resuming with" if progress.step else "Training", progress.step + 1, last_step, job.train_size,
-            ranks.device.type, str(policy.model.dtype).removeprefix("torch."), backend,
+            "Resuming with" if progress.step else "Training", min(progress.step + 1, last_step), last_step,
+            job.train_size, ranks.device.type, str(policy.model.dtype).removeprefix("torch."), backend,
             f", {ranks.sharding} on {ranks.size} ranks" if ranks.sharding.stage else "",
         )  # fmt: skip
         feed = (ServerFeed if backend == "server" else Feed)(job, ranks, sampler, policy.weights, progress)
