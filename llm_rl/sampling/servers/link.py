@@ -42,9 +42,10 @@ class Link:
         self.sampling, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
 
     async def claim(self, needed: contract.Offer) -> None:
-        # vLLM closes a connection after 5 idle seconds, so ours must be given up first.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        self._http = self._http or aiohttp.ClientSession(headers=self._headers, connector=connector)
+        if not self._http:
+            # vLLM closes a connection after 5 idle seconds, so ours must be given up first.
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+            self._http = aiohttp.ClientSession(headers=self._headers, connector=connector)
         answer = await self.call(contract.CLAIM_ROUTE, seconds=min(_CLAIM_SECONDS, self._patience))
         if not isinstance(answer, dict) or answer.keys() != {field.name for field in fields(contract.Offer)}:
             raise self._foreign(200)
