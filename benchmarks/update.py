@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("data", help="a JSON Lines file of GSM8K problems")
     parser.add_argument("overrides", nargs="*", help="changes to the workload, as key=value")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's sizes to sweep")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL's sizes to sweep")
     parser.add_argument("--weights", nargs="+", default=["float32", "bfloat16"], help="TRL's weight dtypes to sweep")
     arguments = parser.parse_args()
     workload = {
