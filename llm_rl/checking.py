@@ -14,7 +14,7 @@ from llm_rl.errors import InputError, briefly
 from llm_rl.footprint import GIB, Footprint
 from llm_rl.job import Job, prepare_job
 from llm_rl.memory import fitted, remedies
-from llm_rl.ranks import Ranks, default_device
+from llm_rl.ranks import Ranks, check_enough_gpus, default_device
 from llm_rl.records import Completion, Group
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.backends import choose_backend
@@ -53,8 +53,8 @@ def planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | No
     if gpu_gib:
         return replace(ranks, device=torch.device("cuda", 0), assumed_memory=int(gpu_gib * GIB))
     ranks.sharding.check_installed()
-    if ranks.device.type == "cuda" and ranks.on_this_machine > (count := torch.cuda.device_count()):
-        raise InputError(f"There are more ranks than this machine's {count} GPUs. Lower --num_processes.")
+    if ranks.device.type == "cuda":
+        check_enough_gpus(ranks.on_this_machine)
     return ranks
 
 

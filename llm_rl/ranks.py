@@ -39,8 +39,7 @@ class Ranks:
     def join(cls) -> "Ranks":
         device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
-            if device.index >= (count := torch.cuda.device_count()):
-                raise InputError(f"There are more ranks than this machine's {count} GPUs. Lower --num_processes.")
+            check_enough_gpus(device.index + 1)
             torch.cuda.set_device(device)
         if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
             return cls(device)
@@ -114,6 +113,11 @@ class Ranks:
         """Each rank does `work` on a share of the items. All get every result, in the items' order."""
         shares = self.on_each(lambda: work(items[self.rank :: self.size]))
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+
+def check_enough_gpus(ranks: int) -> None:
+    if ranks > (count := torch.cuda.device_count()):
+        raise InputError(f"There are more ranks than this machine's {count} GPUs. Lower --num_processes.")
 
 
 def default_device(index: int = 0) -> torch.device:

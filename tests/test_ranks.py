@@ -26,6 +26,16 @@ def train(recipe, tmp_path):
     return ["llm_rl", "train", tmp_path / "recipe.yaml"]
 
 
+def assert_its_ranks_end_when_killed(parent, seconds):
+    workers = parent.children(recursive=True)
+    try:
+        parent.kill()
+        wait_until(lambda: all(map(has_ended, workers)), seconds=seconds)
+    finally:
+        for worker in filter(lambda worker: not has_ended(worker), workers):
+            worker.kill()
+
+
 def assert_like(together, alone):
     for key in ("reward", "completion_tokens", "grad_norm", "kl"):
         assert [row[key] for row in together.metrics] == pytest.approx([row[key] for row in alone.metrics], rel=2e-3)
@@ -82,13 +92,7 @@ def test_a_plain_launch_trains_and_outlives_its_launcher_only_to_save(recipe, tr
         launcher(*train, *ENDLESS, "run.save_every=0", config=config, ranks=ranks), tmp_path / "log"
     ) as parent:
         wait_until(lambda: len(metrics(recipe)) > 2, process=parent)
-        workers = parent.children(recursive=True)
-        try:
-            parent.kill()
-            wait_until(lambda: all(map(has_ended, workers)), seconds=20)
-        finally:
-            for worker in filter(lambda worker: not has_ended(worker), workers):
-                worker.kill()
+        assert_its_ranks_end_when_killed(parent, seconds=20)
     assert saved_steps(recipe) == [metrics(recipe)[-1]["step"]]
 
 
@@ -123,13 +127,7 @@ def test_a_signal_to_one_of_two_machines_ends_both_in_time(recipe, train, tmp_pa
 def test_ranks_whose_launcher_dies_as_they_start_do_not_stay(train, tmp_path):
     with running(launcher(*train, *ENDLESS), tmp_path / "log") as parent:
         wait_until(lambda: len(parent.children()) == 2 and all(c.num_threads() > 1 for c in parent.children()))
-        workers = parent.children()
-        try:
-            parent.kill()
-            wait_until(lambda: all(map(has_ended, workers)), seconds=10)
-        finally:
-            for worker in filter(lambda worker: not has_ended(worker), workers):
-                worker.kill()
+        assert_its_ranks_end_when_killed(parent, seconds=10)
 
 
 def test_a_signal_to_an_idle_rank_abandons_the_busy_one(recipe, train, tmp_path):
