@@ -49,7 +49,12 @@ def _keys_seen(start: int, count: int) -> int:
 
 
 def update_floor(config: Any, groups: Sequence[Group], with_reference: bool, ceilings: Ceilings) -> float:
-    """Counts each prompt once, and nothing that is computed a second time. A backward pass is two forward passes."""
+    """A backward pass is two forward passes."""
+    return _forward_operations(config, groups) * (3 + with_reference) / ceilings.operations_a_second
+
+
+def _forward_operations(config: Any, groups: Sequence[Group]) -> int:
+    """Counts each prompt once, and nothing that is computed a second time."""
     layers, output_layer = _matrix_weights(config)
     tokens = scored = pairs = 0
     for group in groups:
@@ -57,16 +62,18 @@ def update_floor(config: Any, groups: Sequence[Group], with_reference: bool, cei
         tokens += prompt + sum(lengths) - len(lengths)
         scored += sum(lengths)
         pairs += _keys_seen(0, prompt) + sum(_keys_seen(prompt, length - 1) for length in lengths)
-    forward = 2 * (layers * tokens + output_layer * scored) + 4 * config.hidden_size * config.num_hidden_layers * pairs
-    return forward * (3 + with_reference) / ceilings.operations_a_second
+    return 2 * (layers * tokens + output_layer * scored) + 4 * config.hidden_size * config.num_hidden_layers * pairs
 
 
 def sampling_floor(config: Any, groups: Sequence[Group], dtype: torch.dtype, ceilings: Ceilings) -> float:
-    """Every step reads the weights, the keys and values of each unfinished row, and those of its prompt once."""
+    """Every step reads the weights, the keys and values of each unfinished row, and those of its prompt once.
+
+    On a CPU, the operations take longer than that.
+    """
     steps = cached = 0
     for group in groups:
         own = [len(completion.token_ids) - 1 for completion in group.completions]
         steps = max(steps, max(own) + 1)
         cached += max(own) * len(group.prompt.token_ids) + sum(_keys_seen(0, count) for count in own)
     read = steps * sum(_matrix_weights(config)) * dtype.itemsize + cached * cache_bytes_per_token(config, dtype)
-    return read / ceilings.bytes_a_second
+    return max(read / ceilings.bytes_a_second, _forward_operations(config, groups) / ceilings.operations_a_second)

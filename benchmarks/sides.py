@@ -1,5 +1,6 @@
 """The two sides of an update benchmark: llm-rl and TRL, each taking steps on one replayed batch."""
 
+import os
 import resource
 import tempfile
 import time
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.config import Recipe
+from llm_rl.data.rendering import with_system_prompt
 from llm_rl.footprint import Footprint
+from llm_rl.job import Job
 from llm_rl.learner.update import Learner
 from llm_rl.memory import fitted
 from llm_rl.policy.description import compute_dtype, describe_model
@@ -22,6 +25,7 @@ from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
 from llm_rl.recipe import load_recipe
 from llm_rl.records import Group, rollouts_of
+from llm_rl.sampling import vllm_engine, vllm_settings
 
 _GRADIENT_STRIDE = 101
 
@@ -121,6 +125,30 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
     return Timing(_intervals(marks), peak_gib(), trainer.state.log_history[0]["grad_norm"], gradients[0])
 
 
+def train_trl_on_prompts(job: Job, steps: int, micro_batch: int, weights: str, reward: Any, callback: Any) -> None:
+    """TRL samples for itself, with the job's sampler, from the prompts that llm-rl would take."""
+    import datasets
+
+    recipe, prompts = job.recipe, job.train_prompts(range(steps * job.recipe.sampling.prompts_per_step))
+    rows = [{"prompt": with_system_prompt(p.content, recipe.data.system_prompt), "answer": p.answer} for p in prompts]
+    options: dict[str, Any] = {"max_steps": steps, "shuffle_dataset": False, "seed": recipe.run.seed}
+    if recipe.sampling.backend == "vllm":
+        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": job.longest_rollout}
+        _give_trl_our_engine_settings(vllm_settings.cpu_arguments(recipe, job.model, Ranks.join(), job.longest_rollout))
+    parts = {"reward_funcs": reward, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [callback]}
+    train_with_trl(recipe, micro_batch, weights, options, **parts)
+
+
+def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
+    """TRL cannot pass them on, and without them vLLM is slower on a CPU and takes more memory."""
+    vllm_engine.prepare_environment()
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    from trl.generation import vllm_generation
+
+    engine = vllm_generation.LLM
+    vllm_generation.LLM = lambda **given: engine(**given | settings)
+
+
 def train_with_trl(recipe: Recipe, micro_batch: int, weights: str, options: dict[str, Any], **parts: Any) -> Any:
     """On the recipe's objective. `options` go to `GRPOConfig`, and `parts` to `GRPOTrainer`."""
     import peft
@@ -143,6 +171,7 @@ def train_with_trl(recipe: Recipe, micro_batch: int, weights: str, options: dict
             beta=recipe.algorithm.kl.coef,
             loss_type="dapo",
             learning_rate=recipe.peak_lr,
+            lr_scheduler_type="constant",
             logging_steps=1,
             save_strategy="no",
             report_to="none",

@@ -8,7 +8,6 @@ Each result is printed as a line of JSON as soon as it is known.
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -20,17 +19,15 @@ import torch
 
 import llm_rl
 from benchmarks.contest import Settings, ranked, sweep_summary, try_trl
-from benchmarks.floors import Ceilings, measure_ceilings, update_floor
+from benchmarks.floors import Ceilings, measure_ceilings, sampling_floor, update_floor
 from benchmarks.footprint import mixed
 from benchmarks.isolation import Turn, in_fresh_process, in_turns
-from benchmarks.sides import Batch, clock, peak_gib, train_with_trl
+from benchmarks.sides import Batch, clock, peak_gib, train_trl_on_prompts
 from benchmarks.update import sample_groups
 from llm_rl.config import Recipe
 from llm_rl.display import ProgressDisplay
 from llm_rl.job import prepare_job
-from llm_rl.ranks import Ranks
 from llm_rl.recipe import load_recipe
-from llm_rl.sampling import vllm_engine, vllm_settings
 
 Row = dict[str, Any]
 
@@ -65,16 +62,10 @@ def our_steps(recipe: Recipe, steps: int, turn: Turn) -> list[Row]:
 
 
 def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> list[Row]:
-    import datasets
     import transformers
 
     job, rows = prepare_job(recipe), []
     marks: dict[str, float] = {}
-    system = [{"role": "system", "content": recipe.data.system_prompt}] if recipe.data.system_prompt else []
-    prompts = [
-        [*system, *([{"role": "user", "content": p.content}] if isinstance(p.content, str) else p.content)]
-        for p in job.train_prompts(range(steps * recipe.sampling.prompts_per_step))
-    ]
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         marks["tokens"] = sum(map(len, completion_ids))
@@ -90,12 +81,7 @@ def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> lis
             turn()
 
     _mark_the_end_of_sampling(marks)
-    options: dict[str, Any] = {"max_steps": steps, "shuffle_dataset": False}
-    if recipe.sampling.backend == "vllm":
-        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": job.longest_rollout}
-        _give_trl_our_engine_settings(vllm_settings.cpu_arguments(recipe, job.model, Ranks.join(), job.longest_rollout))
-    parts = {"reward_funcs": reward, "train_dataset": datasets.Dataset.from_dict({"prompt": prompts})}
-    train_with_trl(recipe, settings.micro_batch, settings.weights, options, **parts, callbacks=[Clock()])
+    train_trl_on_prompts(job, steps, settings.micro_batch, settings.weights, reward, Clock())
     return rows
 
 
@@ -113,16 +99,6 @@ def _mark_the_end_of_sampling(marks: dict[str, float]) -> None:
     trl.GRPOTrainer._generate = timed
 
 
-def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
-    """TRL cannot pass them on, and without them vLLM is slower on a CPU and takes more memory."""
-    vllm_engine.prepare_environment()
-    os.environ["MASTER_ADDR"] = "127.0.0.1"
-    from trl.generation import vllm_generation
-
-    engine = vllm_generation.LLM
-    vllm_generation.LLM = lambda **given: engine(**given | settings)
-
-
 def contest(recipe: Recipe, steps: int, candidates: list[Settings], ceilings: Ceilings) -> Row:
     groups = in_fresh_process(partial(sample_groups, recipe))
     row: Row = {}
@@ -131,10 +107,11 @@ def contest(recipe: Recipe, steps: int, candidates: list[Settings], ceilings: Ce
         candidates, row = ranked(sweep), {"trl_sweep": sweep_summary(sweep)}
     sides = partial(our_steps, recipe, steps + 1), partial(trl_steps, recipe, steps + 1, candidates[0])
     ours, theirs = (_summary(rows[1:]) for rows in in_turns(*sides))
-    floor = update_floor(prepare_job(recipe).model.config, groups, True, ceilings)
+    config = prepare_job(recipe).model.config
     ratios = {f"{key}_ratio": round(theirs[key] / ours[key], 2) for key in ("step", "sampling", "rest", "peak_gib")}
     row |= {"trl_best": str(candidates[0]), "llm-rl": ours, "trl": theirs, **ratios}
-    return row | ({} if recipe.model.lora else {"update_floor": round(floor, 1)})
+    row["sampling_floor"] = round(sampling_floor(config, groups, torch.bfloat16, ceilings), 1)
+    return row | ({} if recipe.model.lora else {"update_floor": round(update_floor(config, groups, True, ceilings), 1)})
 
 
 def _summary(rows: list[Row]) -> Row:

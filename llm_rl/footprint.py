@@ -13,6 +13,7 @@ from llm_rl.policy.lora import adapter_settings
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
 from llm_rl.policy.short_attention import MAX_KEYS
 from llm_rl.ranks import Ranks
+from llm_rl.sampling.prepacked import can_prepack
 from llm_rl.sampling.vllm_settings import cpu_cache_bytes
 from llm_rl.sharding import BUCKET_ELEMENTS
 
@@ -105,7 +106,8 @@ class Footprint:
             return {}
         rows = min(math.ceil(config.prompts_per_step / self.ranks.size) * config.group_size, 512)
         cache = min(rows * self.longest_rollout * self._cache_per_token, self._sampler_share)
-        return {"cache": cache + 20 * rows * self._text.vocab_size}
+        parts = {"cache": cache + 20 * rows * self._text.vocab_size}
+        return parts | ({"reordered weights": self._weights} if can_prepack(self.ranks.device, self._dtype) else {})
 
     def update(self) -> Parts:
         stage, size = self.ranks.sharding.stage, self._dtype.itemsize

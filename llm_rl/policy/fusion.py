@@ -69,7 +69,7 @@ class _Norm(torch.autograd.Function):
 def _gated_mlp(mlp: Any, hidden: Tensor) -> Tensor:
     gate, up, down = mlp.gate_proj(hidden).contiguous(), mlp.up_proj(hidden).contiguous(), mlp.down_proj
     # An adapter, or a weight that ZeRO-3 gathers, works only through its own module.
-    if type(down) is nn.Linear and down.bias is None and not hasattr(down.weight, "ds_id"):
+    if torch.is_grad_enabled() and type(down) is nn.Linear and down.bias is None and not hasattr(down.weight, "ds_id"):
         return _Gate.apply(gate, up, down.weight)
     return down(_Gate.apply(gate, up, None))
 
@@ -116,8 +116,6 @@ def _gate_steps(device: torch.device) -> tuple[Callable[..., Tensor], Callable[.
 def _angles(embedding: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     """Gives (None, (cos, sin)) in place of (cos, sin) to ask for the fused rotation."""
     angles = type(embedding).forward(embedding, hidden, *args, **kwargs)
-    if not has_triton(hidden.device):
-        return angles
     _intercept_rotation(type(embedding).__module__)
     return None, angles
 
@@ -137,14 +135,26 @@ def _intercept_rotation(source_file: str) -> None:
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        from llm_rl.policy import kernels
-
         ctx.angles = cos, sin
-        return kernels.rotate(query, key, cos, sin, sign=1)
+        return _rotate(query, key, cos, sin, sign=1)
 
     @staticmethod
     def backward(ctx: Any, query_grad: Tensor, key_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        cos, sin = ctx.angles
+        return *_rotate(query_grad, key_grad, cos, sin, sign=-1), None, None
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[Tensor, Tensor]:
+    if has_triton(query.device):
         from llm_rl.policy import kernels
 
-        cos, sin = ctx.angles
-        return *kernels.rotate(query_grad, key_grad, cos, sin, sign=-1), None, None
+        return kernels.rotate(query, key, cos, sin, sign=sign)
+    half = query.shape[-1] // 2
+    cos, sin = cos[:, None], torch.cat([sin[..., :half] * -sign, sin[..., half:] * sign], -1)[:, None]
+
+    def rotated(states: Tensor) -> Tensor:
+        # With tokens before heads, as they lie in memory.
+        swapped = states.transpose(1, 2).roll(half, -1).transpose(1, 2)
+        return (states * cos).addcmul_(swapped, sin).to(states.dtype)
+
+    return rotated(query), rotated(key)

@@ -23,12 +23,8 @@ class OutputLayer(nn.Module):
         """[tokens, hidden size] and [tokens] to fp32 [tokens]."""
         return _TiledLogProbs.apply(hidden, self.weight, targets, temperature, self.softcap)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """All logits of a few rows, for sampling."""
-        return _logits(hidden @ self.weight.T, self.softcap)
 
-
-def _logits(products: Tensor, softcap: float | None) -> Tensor:
+def capped_logits(products: Tensor, softcap: float | None) -> Tensor:
     logits = products.float()
     return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
@@ -47,7 +43,7 @@ def _fold_tile(
     products: Tensor, columns: Tensor, chosen: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
 ) -> None:
     """Takes one tile into the targets' logits and the log of the softmax's denominator."""
-    logits, nearest = _logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+    logits, nearest = capped_logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
     if temperature != 1:
         logits /= temperature
     torch.where(nearest == columns, logits.gather(1, nearest), chosen, out=chosen)
@@ -59,7 +55,7 @@ def _tile_gradient(
     products: Tensor, columns: Tensor, scale: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
 ) -> Tensor:
     """The gradient of `products`, which it may overwrite."""
-    logits, nearest = _logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+    logits, nearest = capped_logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
     slope = (1 - (logits / softcap) ** 2) * scale if softcap else scale
     if temperature != 1:
         logits /= temperature

@@ -15,7 +15,7 @@ from llm_rl.errors import briefly
 from llm_rl.policy.attention import IMPLEMENTATION, Attend, PackedAttention
 from llm_rl.policy.devices import to_device
 from llm_rl.policy.fusion import fuse, unfuse
-from llm_rl.policy.output_layer import OutputLayer
+from llm_rl.policy.output_layer import OutputLayer, capped_logits
 from llm_rl.policy.packing import lay_out
 from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Rollout
@@ -77,6 +77,10 @@ class FastScorer(_Scorer):
 
     def trunk(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.model.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attend)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All logits of a few rows, for sampling."""
+        return capped_logits(self.model.get_output_embeddings()(hidden), self.output_layer.softcap)
 
     def forward(self, inputs: Inputs, temperature: float) -> Tensor:
         hidden = self.trunk(inputs.token_ids, **inputs.model_arguments)[0]

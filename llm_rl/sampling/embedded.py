@@ -14,6 +14,7 @@ from llm_rl.policy.devices import has_triton
 from llm_rl.policy.scorers import PlainScorer, Scorer
 from llm_rl.records import Completion, Group
 from llm_rl.sampling.decoders import Decoder, FastDecoder, PlainDecoder
+from llm_rl.sampling.prepacked import prepacked
 from llm_rl.sampling.protocol import Request, Sampler
 
 _MAX_ROWS = 512
@@ -50,7 +51,7 @@ class EmbeddedSampler(Sampler):
 
     def sample(self, requests: Sequence[Request]) -> list[Group]:
         groups = [[_Row(r, np.random.default_rng(r.seed + index)) for index in range(r.count)] for r in requests]
-        with torch.no_grad():
+        with torch.no_grad(), prepacked(self._scorer.model):
             for wave in self._waves([row for rows in groups for row in rows]):
                 self._decode(wave)
         return [

@@ -64,7 +64,7 @@ class GraphDecoder:
                 with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
                     self._replayed: Tensor = self._hidden()
         self._places[: self._rows, 0] += 1
-        return self._scorer.output_layer.logits(hidden[: self._rows, 0])
+        return self._scorer.logits(hidden[: self._rows, 0])
 
     def _hidden(self) -> Tensor:
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
