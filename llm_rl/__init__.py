@@ -1,15 +1,17 @@
 """Critic-free reinforcement learning for language models."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_rl.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from llm_rl.evaluation.report import Evaluation
     from llm_rl.recipe import RecipeLike
     from llm_rl.runs.result import TrainingResult
 
-__all__ = ["InputError", "TrainingError", "train"]
+__all__ = ["InputError", "TrainingError", "evaluate", "train"]
 
 
 def train(
@@ -41,3 +43,45 @@ def train(
 
         with reward_errors_as_input():
             return run_job(prepare_job(loaded, [rewards] if callable(rewards) else rewards, dataset, eval_dataset))
+
+
+def evaluate(
+    targets: str | Path | Sequence[str | Path],
+    data: Any = (),
+    *,
+    dataset: Iterable[Mapping[str, Any]] | None = None,
+    rewards: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    samples: int = 1,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    max_new_tokens: int | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    overrides: Sequence[str] = (),
+    json: str | Path | None = None,
+    plot: str | Path | None = None,
+) -> "Evaluation":
+    """Scores models, adapters, checkpoints or whole runs, and compares them. docs/evaluation.md has the arguments.
+
+    `data` is a source as in a recipe, or a list of them. `dataset` holds the rows themselves.
+    """
+    from llm_rl.config import RunConfig
+    from llm_rl.watchdog import watching_ranks
+
+    if hasattr(data, "features"):
+        data, dataset = (), data
+    names = [str(name) for name in ([targets] if isinstance(targets, str | Path) else targets)]
+    sources = data if isinstance(data, list | tuple) else [] if data is None else [data]
+    rows = dataset if dataset is None or hasattr(dataset, "features") else list(dataset)  # each target reads them
+    changes = [overrides] if isinstance(overrides, str) else overrides
+    functions = [rewards] if callable(rewards) else rewards
+    report, picture = (Path(name).expanduser() if name else None for name in (json, plot))
+
+    with watching_ranks(RunConfig().patience_seconds):
+        from llm_rl.evaluation.command import run_evaluation
+        from llm_rl.evaluation.plan import Settings
+        from llm_rl.rewards import reward_errors_as_input
+
+        settings = Settings(samples, temperature, top_p, max_new_tokens, limit, seed, changes, functions)
+        with reward_errors_as_input():
+            return run_evaluation(names, sources, rows, settings, report, picture)

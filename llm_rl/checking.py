@@ -9,20 +9,22 @@ import torch
 
 import reward_models
 from llm_rl.config import Recipe
-from llm_rl.display import printable
 from llm_rl.errors import InputError, briefly
 from llm_rl.footprint import GIB, Footprint
 from llm_rl.job import Job, prepare_job
+from llm_rl.learner.methods import choose_learner
 from llm_rl.memory import fitted, remedies
 from llm_rl.ranks import Ranks, check_enough_gpus, default_device
 from llm_rl.records import Completion, Group
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.backends import choose_backend
 from llm_rl.sharding import Sharding
+from llm_rl.text import printable
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
     ranks, job, folder = planned_ranks(launch, processes, gpu_gib), prepare_job(recipe), RunFolder(recipe.run.dir)
+    choose_learner(recipe, ranks)
     backend = choose_backend(recipe, job.model, ranks)
     folder.check(job.identity())
     existing = next(path for path in (folder.path.absolute(), *folder.path.absolute().parents) if path.exists())

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 import llm_rl
@@ -65,6 +66,21 @@ def _check(arguments: argparse.Namespace) -> Iterable[str]:
 
     with reward_errors_as_input():
         yield from check_recipe(recipe, arguments.config_file, arguments.num_processes, arguments.gpu_memory)
+
+
+def _eval(arguments: argparse.Namespace) -> Iterable[str]:
+    options = {key: value for key, value in vars(arguments).items() if key not in ("command", "set")}
+    try:
+        return [str(llm_rl.evaluate(**options, overrides=arguments.set))]
+    except KeyboardInterrupt:
+        logging.getLogger("llm_rl").info("Interrupted. The same command goes on from the last finished batch.")
+        raise
+
+
+def _export(arguments: argparse.Namespace) -> Iterable[str]:
+    from llm_rl.export import export_model
+
+    return [str(export_model(arguments.source, Path(arguments.dir).expanduser(), arguments.dtype))]
 
 
 def _sampler(arguments: argparse.Namespace) -> Iterable[str]:
@@ -135,6 +151,44 @@ def _parser() -> argparse.ArgumentParser:
     for command in (train, check, sampler):
         command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart")
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="the value is YAML")
+
+    evaluate = commands.add_parser(
+        "eval",
+        help="score and compare models, checkpoints or whole runs",
+        description="Score each target with 95% intervals, and say which differences are real. "
+        "A run's prompts, rewards, length limit and held-out data are the defaults for its checkpoints.",
+        epilog="example: llm-rl eval runs/quickstart --samples 8 --json scores.json --plot scores.png",
+    )
+    evaluate.add_argument("targets", metavar="TARGET", nargs="+", help="a model, adapter, checkpoint or run")
+    evaluate.add_argument(
+        "--data",
+        metavar="SOURCE",
+        nargs="+",
+        action="extend",
+        help="gsm8k, math500, aime2024, aime2025, or any source of a recipe",
+    )
+    evaluate.add_argument("--samples", type=_count, default=1, metavar="N", help="replies to each problem; default: 1")
+    evaluate.add_argument("--limit", type=_count, metavar="N", help="evenly spaced problems; default: all")
+    evaluate.add_argument("--max-new-tokens", type=_count, metavar="N", help="default: the run's, or 512")
+    evaluate.add_argument("--temperature", type=float, metavar="T", help="default: 0 for one sample; the run's, or 1")
+    evaluate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    evaluate.add_argument("--seed", type=_count, default=0, metavar="N", help="default: 0")
+    evaluate.add_argument("--json", metavar="FILE", help="write the results, with every reply and setting")
+    evaluate.add_argument("--plot", metavar="FILE", help="draw the scores over steps, as .png, .svg or .pdf")
+    evaluate.add_argument(
+        "--set", nargs="+", action="extend", default=[], metavar="key=value", help="such as data.system_prompt"
+    )
+    evaluate.set_defaults(command=_eval)
+
+    export = commands.add_parser(
+        "export",
+        help="write a plain Hugging Face model, with any adapter merged",
+        description="Write a model with its tokenizer, chat template, and a card with the recipe and scores.",
+    )
+    export.add_argument("source", metavar="RUN_OR_CHECKPOINT", help="a run stands for its last checkpoint")
+    export.add_argument("dir", metavar="DIR", help="a new or empty folder")
+    export.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: as trained; float32 for an adapter")
+    export.set_defaults(command=_export)
 
     grade = commands.add_parser(
         "grade",

@@ -166,25 +166,45 @@ class SamplingConfig(Section):
     transfer: Literal["files", "nccl"] = "files"
 
 
-class ClipLoss(Section):
-    type: Literal["clip"] = "clip"
-    epsilon: Share = 0.2
-    epsilon_high: Positive | None = None
-    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
-
+class _Loss(Section):
     @property
     def band(self) -> tuple[float, float]:
-        return 1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)
+        """The ratios that count as near 1. For a surrogate without an epsilon, it serves only the metrics."""
+        epsilon = getattr(self, "epsilon", 0.2)
+        return 1 - epsilon, 1 + (getattr(self, "epsilon_high", None) or epsilon)
 
 
-class SpoLoss(Section):
+class _Clipped(_Loss):
+    epsilon: Share = 0.2
+    epsilon_high: Positive | None = None
+
+
+DualClip = Annotated[float, Field(gt=1)] | None
+
+
+class ClipLoss(_Clipped):
+    type: Literal["clip"] = "clip"
+    dual_clip: DualClip = 3.0
+
+
+class PlainClipLoss(_Clipped):
+    type: Literal["plain_clip"] = "plain_clip"
+
+
+class CispoLoss(_Clipped):
+    type: Literal["cispo"] = "cispo"
+
+
+class GspoLoss(_Clipped):
+    type: Literal["gspo"] = "gspo"
+    epsilon: Share = 4e-4  # a mean over a completion moves far less than one token's ratio
+    dual_clip: DualClip = 3.0
+
+
+class SpoLoss(_Loss):
     type: Literal["spo"] = "spo"
     epsilon: Share = 0.2
     cap: float | None = 2.0
-
-    @property
-    def band(self) -> tuple[float, float]:
-        return 1 - self.epsilon, 1 + self.epsilon
 
     @model_validator(mode="after")
     def _cap_is_past_the_maximum(self) -> Self:
@@ -193,27 +213,70 @@ class SpoLoss(Section):
         return self
 
 
-LossConfig = Annotated[ClipLoss | SpoLoss, Field(discriminator="type")]
+class AdaptiveKlLoss(_Loss):
+    type: Literal["adaptive_kl"] = "adaptive_kl"
+    coef: Positive = 1.0
+    target: Positive = 0.01
+
+
+class TvLoss(_Loss):
+    type: Literal["tv"] = "tv"
+    coef: Positive = 1.0
+
+
+class TrpoLoss(_Loss):
+    type: Literal["trpo"] = "trpo"
+    target: Positive = 0.01
+
+
+class PythonLoss(_Loss):
+    type: Literal["python"] = "python"
+    function: str
+
+
+LossConfig = Annotated[
+    ClipLoss | SpoLoss | PlainClipLoss | CispoLoss | GspoLoss | AdaptiveKlLoss | TvLoss | TrpoLoss | PythonLoss,
+    Field(discriminator="type"),
+]
 Aggregation = Literal["token", "completion", "constant"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class AdvantageConfig(Section):
-    type: Literal["grpo", "mean", "rloo", "batch"] = "grpo"
+    type: Literal["grpo", "mean", "rloo", "batch", "gae"] = "grpo"
     std_floor: Positive = 0.05
+    gamma: Fraction = 1.0
+    lam: Fraction = 0.95
 
 
 class KlConfig(Section):
     coef: NonNegative = 0.02
+    target: Positive | None = None
+
+    @model_validator(mode="after")
+    def _something_to_steer(self) -> Self:
+        if self.target and not self.coef:
+            raise ValueError("a target needs a coef above 0 to start from")
+        return self
 
 
 class AlgorithmConfig(Section):
     loss: LossConfig = ClipLoss()
     advantage: AdvantageConfig = AdvantageConfig()
     kl: KlConfig = KlConfig()
+    entropy_bonus: NonNegative = 0.0
     aggregation: Aggregation = "token"
     epochs: Count = 1
     minibatches: Count = 1
     mask_truncated: bool = False
+
+    @model_validator(mode="after")
+    def _trpo_takes_one_step(self) -> Self:
+        if self.loss.type == "trpo" and self.epochs * self.minibatches > 1:
+            raise ValueError("trpo takes one step on the whole batch; set algorithm.epochs and minibatches to 1")
+        if self.loss.type == "trpo" and self.advantage.type == "gae":
+            raise ValueError("trpo has no optimizer for gae's value head; choose another algorithm.advantage.type")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -258,6 +321,14 @@ class Recipe(Section):
     memory: MemoryConfig = MemoryConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _trpo_is_in_fp32(self) -> Self:
+        if self.algorithm.loss.type == "trpo":
+            if self.model.dtype == "bfloat16":
+                raise ValueError("trpo's conjugate gradients need float32; set model.dtype=auto")
+            vars(self)["model"] = self.model.model_copy(update={"dtype": "float32"})
+        return self
 
     @property
     def peak_lr(self) -> float:

@@ -7,9 +7,13 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
+from llm_rl.evaluation.comparisons import paired
+from llm_rl.evaluation.held_out import rates_by_problem
+from llm_rl.evaluation.report import describe_difference
 from llm_rl.records import Row
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult
+from llm_rl.text import printable
 from reward_models.functions import text_of
 
 _SAMPLE_REPLIES = 3
@@ -52,7 +56,8 @@ class ProgressDisplay:
 
     def show_evaluation(self, row: Row) -> None:
         self._console.print(
-            f"held-out pass@1 at step {row['step']}: {_figure(row['pass@1'], '.1%')} of {row['problems']} problems",
+            f"held-out pass@1 at step {row['step']}: {_figure(row['pass@1'], '.1%')} of {row['problems']} problems"
+            + (" (95% interval {:.1%} to {:.1%})".format(*row["interval"]) if row["interval"] else ""),
             style="bold",
         )
 
@@ -63,10 +68,12 @@ def closing_report(result: TrainingResult) -> str:
         first, last = result.evaluations[0], result.evaluations[-1]
         lines.append(
             f"Held-out pass@1: {_figure(first['pass@1'], '.1%')} at step {first['step']}, "
-            f"{_figure(last['pass@1'], '.1%')} at step {last['step']} ({last['problems']} problems)\n"
+            f"{_figure(last['pass@1'], '.1%')} at step {last['step']} ({last['problems']} problems)"
         )
-        folder = RunFolder(result.run_dir)
-        replies = [{row["group"]: row for row in folder.read(f"rollouts/eval-{e['step']}")} for e in (first, last)]
+        logs = [RunFolder(result.run_dir).read(f"rollouts/eval-{row['step']}") for row in (first, last)]
+        start, end = (rates_by_problem(rows, last["main_reward"]) for rows in logs)
+        lines.append(f"Change in points, with its 95% interval: {describe_difference(paired(end, start))}\n")
+        replies = [{row["group"]: row for row in rows} for rows in logs]
         for before, after in list(zip(replies[0].values(), replies[1].values(), strict=False))[:_SAMPLE_REPLIES]:
             lines += [_quote(text_of(after["prompt"])), _reply("before", before), _reply("after", after), ""]
     return "\n".join([*lines, f"Model: {result.checkpoint}", f"Logs:  {result.run_dir}"])
@@ -75,11 +82,6 @@ def closing_report(result: TrainingResult) -> str:
 def _reply(label: str, row: Row) -> str:
     ending = " [cut off]" if row["truncated"] else ""
     return f"  {label:<6} (reward {_figure(row['reward'], 'g')}): {_quote(row['completion'])}{ending}"
-
-
-def printable(text: str) -> str:
-    """With no character that a terminal would act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _quote(text: str) -> str:

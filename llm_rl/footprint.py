@@ -53,7 +53,7 @@ class Footprint:
 
     @property
     def is_fast(self) -> bool:
-        return self.model.config.model_type in FAST_ARCHITECTURES
+        return self.model.config.model_type in FAST_ARCHITECTURES and not self._is_trpo
 
     @property
     def peak(self) -> float:
@@ -122,6 +122,8 @@ class Footprint:
             gradients += 3 * 4 * min(self.trained, BUCKET_ELEMENTS)
         if stage == 3:
             parts["gathered weights"] = size * (self.largest_tensor + 2 * self.parameters / self._layers)
+        if self._is_trpo:  # nine vectors in the search for a step, and a backward pass that is differentiated again
+            return {"gradients": 9 * 4 * self.trained, "activations": 3 * self._activations()}
         return parts | {"gradients": gradients, "activations": self._activations()}
 
     def _resident(self) -> tuple[Parts, Parts]:
@@ -156,6 +158,10 @@ class Footprint:
         tokens = max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout)
         gaps = 1 if self._on_gpu else _CPU_GAPS_WITH_ZERO3 if self.ranks.sharding.stage == 3 else _CPU_GAPS
         return tokens * per_token * gaps
+
+    @property
+    def _is_trpo(self) -> bool:
+        return self.recipe.algorithm.loss.type == "trpo"
 
     @property
     def _on_gpu(self) -> bool:

@@ -14,7 +14,7 @@ from llm_rl.data.problems import load_problems
 from llm_rl.data.rendering import Renderer, with_system_prompt
 from llm_rl.data.sources import open_table
 from llm_rl.errors import InputError
-from llm_rl.recipe import load_recipe, parse_yaml
+from llm_rl.recipe import load_recipe, parse_source
 from reward_models.functions import text_of
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,7 @@ def grade_file(path: str, format: reward_models.Format | None) -> Iterator[str]:
 
 
 def show_data(source: str, overrides: Sequence[str], limit: int | None) -> Iterator[str]:
-    train = parse_yaml(source, "SOURCE") if source.startswith(("{", "[")) else source
-    recipe = load_recipe({"model": {"name": "-"}, "data": {"train": train}}, overrides)
+    recipe = load_recipe({"model": {"name": "-"}, "data": {"train": parse_source(source)}}, overrides)
     config, sources = recipe.data, []
     for entry in config.train:
         problems = load_problems(entry, config, "SOURCE", "train", reward_models.gold_answer, needs_gold=None)

@@ -81,11 +81,13 @@ def prepare_job(
     rewards: Sequence[reward_models.RewardFunction] | None = None,
     dataset: Rows | None = None,
     eval_dataset: Rows | None = None,
+    trains: bool = True,
 ) -> Job:
+    """A job that only evaluates reads the training data only to hold a share of it out."""
     data = recipe.data
     if not all(map(callable, rewards or ())):
         raise InputError("rewards= takes functions, such as reward_models.math_reward. Others go in the recipe.")
-    if dataset is None and not data.train:
+    if trains and dataset is None and not data.train:
         raise InputError("The recipe needs data.train: a data file, a hub dataset, or arithmetic.")
     built = build_rewards(rewards or recipe.rewards, recipe.sampling.max_new_tokens)
     if recipe.sampling.drop_flat not in (None, *(names := [reward.name for reward in built])):
@@ -97,8 +99,8 @@ def prepare_job(
             return [scan(Table(argument, rows), data, reward_models.gold_answer, needs_gold)]
         return [load_problems(source, data, key, split, reward_models.gold_answer, needs_gold) for source in sources]
 
-    train = load(dataset, "dataset", data.train, "data.train", "train")
-    held_out = load(eval_dataset, "eval_dataset", data.eval, "data.eval", "test")
+    train = load(dataset, "dataset", data.train, "data.train", "train") if trains or data.holdout else []
+    held_out = load(eval_dataset, "eval_dataset", data.eval, "data.eval" if trains else "--data", "test")
 
     model = describe_model(recipe.model.name)
     if recipe.model.lora:
@@ -115,7 +117,7 @@ def prepare_job(
 
     columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
     grader = Grader(built, model.tokenizer, list(columns))
-    grader.check_signatures(train[0][0])
+    grader.check_signatures((train + held_out)[0][0])
     return Job(recipe, model, grader, renderer, train, held_out, eval_prompts, longest + recipe.sampling.max_new_tokens)
 
 

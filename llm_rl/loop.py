@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
 
 from llm_rl import interrupts
 from llm_rl.algorithms.advantages import group_advantages
@@ -15,6 +14,7 @@ from llm_rl.feed import Batch, Feed
 from llm_rl.health import Health
 from llm_rl.job import Job
 from llm_rl.learner.engine import STATE_KINDS
+from llm_rl.learner.methods import choose_learner
 from llm_rl.learner.schedule import learning_rate
 from llm_rl.learner.update import Learner
 from llm_rl.memory import explaining_out_of_memory, fitted_recipe
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def run_job(job: Job) -> TrainingResult:
     """Starts the run, or resumes it from its newest whole checkpoint."""
     ranks, folder, identity = Ranks.join(), RunFolder(job.recipe.run.dir), job.identity()
-    backend = choose_backend(job.recipe, job.model, ranks)
+    learner_type, backend = choose_learner(job.recipe, ranks), choose_backend(job.recipe, job.model, ranks)
     with ExitStack() as stack:
         stack.callback(folder.release)
         ranks.on_main(lambda: folder.claim(identity))
@@ -52,9 +52,10 @@ def run_job(job: Job) -> TrainingResult:
             if recipe.memory.activation_checkpointing:
                 policy.recompute_activations()
             sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, job.longest_rollout)))
-            learner = Learner(policy, recipe, ranks)
+            learner = learner_type(policy, recipe, ranks)
             if progress.step:
                 learner.restore(state_reader(folder.checkpoint_path(progress.step)), progress.optimizer_steps)
+                learner.coefficients |= progress.coefficients
         ranks.on_main(lambda: folder.begin(job.recipe, identity, progress.step))
         log.info(
             "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
@@ -115,16 +116,13 @@ class Loop:
         step, sampled = self.progress.step + 1, time.perf_counter()
         self.health.report_reward_errors(batch.groups)
         trained, lr = [batch.groups[index] for index in batch.trained], learning_rate(self.recipe, step, self.last_step)
-        advantages = group_advantages([scored.rewards for scored in trained], self.recipe.algorithm.advantage)
+        groups, rewards = [scored.group for scored in trained], [scored.rewards for scored in trained]
+        advantages = group_advantages(rewards, self.recipe.algorithm.advantage)
         probe = batch.probe or ([] if trained else [batch.groups[0].group])
         with self.saving_if_stopped("the update"):
-            report = self.learner.update(
-                rollouts_of([scored.group for scored in trained], advantages),
-                lr,
-                rollouts_of(probe, [[0.0] * len(group.completions) for group in probe]),
-            )
+            report = self.learner.update(rollouts_of(groups, advantages, rewards), lr, rollouts_of(probe))
         check_sampler_gap(report.sampler_gap, report.scored_tokens, self.recipe.sampling)
-        row = {"step": step, **training_summary(batch.groups), **batch.metrics, **asdict(report), "lr": lr}
+        row = {"step": step, **training_summary(batch.groups), **batch.metrics, **report.as_row(), "lr": lr}
         row |= {"sync_seconds": sync_seconds, "sample_seconds": sampled - started}
         row |= {
             "update_seconds": time.perf_counter() - sampled,
@@ -140,7 +138,7 @@ class Loop:
 
         row = self.ranks.on_main(write)
         prompts_seen, unfinished = self.feed.position
-        self.progress = Progress(step, prompts_seen, self.learner.optimizer_steps, unfinished)
+        self.progress = Progress(step, prompts_seen, self.learner.optimizer_steps, unfinished, self.learner.coefficients)
         self.display.show_step(row, max(step, self.last_step))
         return row
 

@@ -61,10 +61,12 @@ def remedies(footprint: Footprint) -> Iterator[tuple[str, Footprint]]:
             *[f"sampling.tensor_parallel={sampling.tensor_parallel * 2}"] * (ranks.on_this_machine > 1),
         )
     ]
-    for name, sharding in {"zero3": Sharding(3), "zero3-offload": Sharding(3, True, True)}.items():
+    shardings = {"zero3": Sharding(3), "zero3-offload": Sharding(3, True, True)}
+    for name, sharding in () if recipe.algorithm.loss.type == "trpo" else shardings.items():
         changes.append((f"--config_file launch/{name}.yaml", [], replace(ranks, sharding=sharding)))
     halved = f"sampling.max_new_tokens={max(sampling.max_new_tokens // 2, 1)}"
-    changes += [(change, [change], ranks) for change in ("algorithm.kl.coef=0", halved)]
+    no_reference = "algorithm.kl={coef: 0}" if recipe.algorithm.kl.target else "algorithm.kl.coef=0"
+    changes += [(change, [change], ranks) for change in (no_reference, halved)]
     if not recipe.model.lora and not footprint.model.adapter:
         changes.append(("'model.lora={rank: 16}'", ["model.lora={rank: 16}"], ranks))
     for name, overrides, other_ranks in changes:

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -44,10 +45,20 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
         raise InputError("\n".join(_explain(problem) for problem in error.errors()[:10])) from None
 
 
-def write_recipe(recipe: Recipe, path: Path) -> None:
-    tree = recipe.model_dump(mode="json")
+def recipe_text(recipe: Recipe) -> str:
+    tree, text = recipe.model_dump(mode="json"), io.StringIO()
     tree["optimizer"]["lr"] = recipe.peak_lr
-    YAML().dump(tree, path)
+    YAML().dump(tree, text)
+    return text.getvalue()
+
+
+def write_recipe(recipe: Recipe, path: Path) -> None:
+    path.write_text(recipe_text(recipe), encoding="utf-8")
+
+
+def parse_source(source: Any) -> Any:
+    """A data source as typed on a command line: a name, or YAML."""
+    return parse_yaml(source, "The data source") if isinstance(source, str) and source[:1] in ("{", "[") else source
 
 
 def _find(name: str) -> Path:
@@ -119,7 +130,7 @@ def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[
 def _explain(problem: Mapping[str, Any]) -> str:
     path = [str(part) for part in problem["loc"]]
     # pydantic puts a union's tag in the path, as in algorithm.loss.spo.cap and rewards.0.math.weight.
-    if path[:2] == ["algorithm", "loss"] or path[0] == "rewards":
+    if path[:2] == ["algorithm", "loss"] or path[:1] == ["rewards"]:
         del path[2:3]
     key = ".".join(path)
     match problem["type"]:
@@ -132,7 +143,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         case "union_tag_invalid":
             return f"{key}.type must be one of {problem['ctx']['expected_tags']}, not '{problem['ctx']['tag']}'."
         case "value_error":
-            return f"{key}: {problem['ctx']['error']}."
+            return f"{key or 'The recipe'}: {problem['ctx']['error']}."
         case "model_type" | "model_attributes_type":
             inner = [known.rpartition(".") for known, _ in known_keys()]
             own = {name for parent, _, name in inner if parent == key.rstrip(".0123456789")}
@@ -145,7 +156,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def _unknown(shown: str, key: str) -> str:
     owners = dict(known_keys())
     if key in owners:  # it belongs to another member of a union
-        return f"{shown} applies only with type: {owners[key].model_fields['type'].default}. Remove it."
+        types = [section.model_fields["type"].default for known, section in known_keys() if known == key]
+        return f"{shown} applies only with type: {', '.join(types)}. Remove it."
 
     def likeness(known: str) -> float:
         whole = difflib.SequenceMatcher(None, key.lower(), known).ratio()

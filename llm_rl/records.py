@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 Row = dict[str, Any]
@@ -63,16 +64,20 @@ class Rollout:
     completion: Completion
     advantages: list[float]
     """One a token."""
+    reward: float | None = None
+    """For a critic."""
 
     def __len__(self) -> int:
         return len(self.completion.token_ids)
 
 
-def rollouts_of(groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Rollout]:
-    """Gives each completion's advantage to all its tokens."""
+def rollouts_of(
+    groups: Sequence[Group], advantages: Sequence[Sequence[float]] = (), rewards: Sequence[Sequence[float | None]] = ()
+) -> list[Rollout]:
+    """Gives each completion's advantage to all its tokens. Where a group has none, they are zero."""
     rollouts = []
-    for group, values in zip(groups, advantages, strict=True):
-        prompt_ids = tuple(group.prompt.token_ids)
-        for completion, advantage in zip(group.completions, values, strict=True):
-            rollouts.append(Rollout(prompt_ids, completion, [advantage] * len(completion.token_ids)))
+    for group, values, scores in zip_longest(groups, advantages, rewards):
+        prompt_ids, count = tuple(group.prompt.token_ids), len(group.completions)
+        rows = zip(group.completions, values or [0.0] * count, scores or [None] * count, strict=True)
+        rollouts += [Rollout(prompt_ids, c, [advantage] * len(c.token_ids), reward) for c, advantage, reward in rows]
     return rollouts

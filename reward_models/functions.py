@@ -20,14 +20,14 @@ class RewardError(ValueError):
     """A reward function cannot be found, or does not keep to the calling convention."""
 
 
-def load_function(reference: str) -> RewardFunction:
+def load_function(reference: str, kind: str = "reward") -> RewardFunction:
     """Loads `path/to/file.py:name` or `package.module:name`."""
     location, _, name = reference.rpartition(":")
     if not location or not name:
-        raise RewardError(f"The reward function '{reference}' must be given as file.py:name or module:name.")
+        raise RewardError(f"The {kind} function '{reference}' must be given as file.py:name or module:name.")
     path = Path(location).expanduser().absolute()
     if location.endswith(".py") and not path.is_file():
-        raise RewardError(f"There is no reward file {path}. Correct the path before the colon.")
+        raise RewardError(f"There is no {kind} file {path}. Correct the path before the colon.")
     try:
         if location.endswith(".py"):
             if str(path.parent) not in sys.path:

@@ -1,4 +1,4 @@
-"""Critic-free advantages: each completion's reward against the others of its group."""
+"""Advantages: each completion's reward against the others of its group, or against a critic's values."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ Rewards = Sequence[float | None]
 
 
 def group_advantages(groups: Sequence[Rewards], config: AdvantageConfig) -> list[list[float]]:
-    """One advantage a reward. A missing reward gets zero and does not move the others."""
+    """One advantage a reward. A missing reward gets zero and does not move the others. `gae` has none by completion."""
+    if config.type == "gae":
+        return [[] for _ in groups]
     batch_std = _std([reward for group in groups for reward in group if reward is not None])
     return [_one_group(group, config, batch_std) for group in groups]
 
@@ -27,9 +29,21 @@ def _one_group(rewards: Rewards, config: AdvantageConfig, batch_std: float) -> l
             scale = 1 / max(batch_std, config.std_floor)
         case "rloo":
             scale = len(valid) / (len(valid) - 1)
-        case "mean":
+        case _:
             scale = 1.0
     return [0.0 if reward is None else (reward - mean) * scale for reward in rewards]
+
+
+def generalised_advantages(reward: float | None, values: Sequence[float], config: AdvantageConfig) -> list[float]:
+    """One a token, from the value of the state before each. The reward comes with the last."""
+    if reward is None:
+        return [0.0] * len(values)
+    advantages, advantage, ahead = [], 0.0, reward
+    for value in reversed(values):
+        advantage = ahead - value + config.gamma * config.lam * advantage
+        advantages.append(advantage)
+        ahead = config.gamma * value
+    return advantages[::-1]
 
 
 def _std(values: Sequence[float]) -> float:

@@ -29,7 +29,7 @@ def evaluation_prompts(sources: Sequence[Problems], train: Sequence[Problems], l
         return []
     keys = _keys(sources)
     chosen = np.sort(np.unique(keys, return_index=True)[1])
-    if overlap := int(np.isin(keys[chosen], _keys(train)).sum()):
+    if train and (overlap := int(np.isin(keys[chosen], _keys(train)).sum())):
         log.warning("%d of %d evaluation prompts are also training prompts.", overlap, len(chosen))
     if limit and limit < len(chosen):
         chosen = chosen[np.arange(limit) * len(chosen) // limit]

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,13 @@ from llm_rl.records import Row
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _KINDS = "a .jsonl, .json, .csv, .tsv or .parquet file"
+
+_BENCHMARKS = {
+    "gsm8k": Source(name="openai/gsm8k", config="main"),
+    "math500": Source(name="HuggingFaceH4/MATH-500", split="test"),
+    "aime2024": Source(name="HuggingFaceH4/aime_2024", split="train"),  # its only split
+    "aime2025": Source(name="math-ai/aime25", split="test"),
+}
 
 
 class Table:
@@ -49,6 +57,8 @@ class Table:
 
 def open_table(source: Source, key: str, default_split: str, expected: Collection[str] = ()) -> Table:
     """`key` is the user's name for the source, for messages. `expected` helps to find a spreadsheet's header."""
+    if not Path(source.name).exists():
+        source = _as_benchmark(source)
     split, path = source.split or default_split, Path(source.name)
     if source.name == "arithmetic":
         if split not in SPLITS:
@@ -74,6 +84,14 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
             f"{key} takes {_KINDS}, arithmetic, or a hub dataset such as "
             "'{name: openai/gsm8k, config: main, split: train}'."
         ) from None
+
+
+def _as_benchmark(source: Source) -> Source:
+    """MATH-500 and aime24 are names too."""
+    name = re.sub(r"^aime(?=\d\d$)", "aime20", re.sub(r"[-_ ]", "", source.name.lower()))
+    if not (known := _BENCHMARKS.get(name)):
+        return source
+    return Source(name=known.name, config=source.config or known.config, split=source.split or known.split)
 
 
 def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:

@@ -43,7 +43,7 @@ class TorchEngine:
     """Computes in the model's dtype; accumulates gradients and takes steps on fp32 master weights."""
 
     def __init__(self, policy: Policy, config: OptimizerConfig) -> None:
-        self.module: nn.Module = policy.scorer
+        self.module: nn.Module = policy.module
         self._max_norm = config.max_grad_norm or math.inf
         # For an fp32 parameter, the master is the same memory.
         self._masters = {parameter: parameter.detach().float() for parameter in policy.trained_parameters().values()}

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from llm_rl.algorithms.kl import kl_estimate
-from llm_rl.algorithms.objective import has_gradient, token_objective, token_weights
+from llm_rl.algorithms.objective import bounded_log_ratio, has_gradient, token_objective, token_weights
+from llm_rl.algorithms.steering import starting_coefficients, steered, with_coefficients
 from llm_rl.config import Recipe
 from llm_rl.learner.engine import STATE_KINDS, Engine, StateKind, TorchEngine
 from llm_rl.learner.memory import token_budget
+from llm_rl.learner.own_surrogate import own_surrogate
 from llm_rl.learner.tally import Tally
 from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy.model import Policy
@@ -21,11 +23,12 @@ from llm_rl.policy.packing import plan_micro_batches
 from llm_rl.policy.scorers import FastScorer, Inputs
 from llm_rl.policy.shards import whole_shape
 from llm_rl.ranks import Ranks
-from llm_rl.records import Completion, Rollout
+from llm_rl.records import Completion, Rollout, Row
 
 # Stands in where a rank has less work than the others: sharded ranks must make equal numbers of passes.
 _FILLER = Rollout((0,), Completion([0, 0], [0.0, 0.0], truncated=False), [0.0, 0.0])
 _GAP_PROBE_ROLLOUTS = 8
+_METHODS_OWN_METRICS = ("kl_moved", "step_share", "value_loss")
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,33 @@ class UpdateReport:
     kl_old: float | None
     total_variation: float | None
     outside_band: float | None
+    past_band: float | None
     grad_norm: float
     sampler_gap: float
     scored_tokens: int
     optimizer_steps: int
     skipped_steps: int
+    others: dict[str, float]
+    """What only some methods have."""
+
+    def as_row(self) -> Row:
+        return {key: value for key, value in vars(self).items() if key != "others"} | self.others
 
 
 @dataclass
-class _MicroBatch:
-    """Tensors other than `inputs` have one entry a completion token."""
+class MicroBatch:
+    """Tensors after `lengths` have one entry a completion token."""
 
+    rollouts: Sequence[Rollout]
     inputs: Inputs
+    lengths: Tensor
     advantages: Tensor
     weights: Tensor
     sampler: Tensor
     is_filler: bool
     reference: Tensor | None = None
     old: Tensor | None = None
+    returns: Tensor | None = None
 
 
 class Learner:
@@ -64,7 +76,8 @@ class Learner:
             if ranks.sharding.stage
             else TorchEngine(policy, recipe.optimizer)
         )
-        self.optimizer_steps = 0
+        self.optimizer_steps, self.coefficients = 0, starting_coefficients(recipe.algorithm)
+        self._own_surrogate = own_surrogate(recipe.algorithm.loss)
 
     def update(self, rollouts: Sequence[Rollout], lr: float, probe: Sequence[Rollout] = ()) -> UpdateReport:
         """Every rank passes the same, global batch.
@@ -72,14 +85,12 @@ class Learner:
         Where `rollouts` may come from older weights, `probe` has a few from the current ones. They are not trained
         on, and they alone give the sampler gap.
         """
-        tally, norms = Tally(), []
-        minibatches = self._minibatches(rollouts)
+        self._algorithm = with_coefficients(self.recipe.algorithm, self.coefficients)
+        tally, minibatches = Tally(), self._minibatches(rollouts)
         with torch.no_grad():
             if self._algorithm.kl.coef > 0:
                 self._score_reference([batch for minibatch in minibatches for batch in minibatch])
-            # The first mini-batch's own forward pass will give its old log-probabilities.
-            for batch in (batch for minibatch in minibatches[1:] for batch in minibatch):
-                self._set_old(batch, self._forward(batch), tally)
+            self._score_old(minibatches, tally)
             if not minibatches and not probe:
                 # Nothing to learn from, but a broken sampler looks just like this, so the gap is still measured.
                 probe = rollouts[:_GAP_PROBE_ROLLOUTS]
@@ -87,26 +98,27 @@ class Learner:
                 differences = (self._forward(batch) - batch.sampler).abs()
                 if not batch.is_filler:
                     tally.add(probe_gap=differences)
-        for _ in range(self._algorithm.epochs):
-            for minibatch in minibatches:
-                for batch in minibatch:
-                    self.engine.backward(self._loss(batch, tally))
-                norms.append(self._step(lr))
-                self.optimizer_steps += math.isfinite(norms[-1])
+        norms = self._optimise(minibatches, lr, tally)
+        if self._algorithm.loss.type == "adaptive_kl":
+            self._measure_movement(minibatches, tally)
 
         finite = [norm for norm in norms if math.isfinite(norm)]
         means, counts = tally.over_ranks(self._ranks)
+        others = {name: means[name] for name in _METHODS_OWN_METRICS if name in means} | self.coefficients
+        self.coefficients = steered(self.recipe.algorithm, self.coefficients, means)
         gap = "probe_gap" if probe else "sampler_gap"
         return UpdateReport(
             kl=means.get("kl"),
             kl_old=means.get("kl_old"),
             total_variation=means.get("total_variation"),
             outside_band=means.get("outside_band"),
+            past_band=means.get("past_band"),
             grad_norm=statistics.fmean(finite or [0.0]),
             sampler_gap=means[gap],
             scored_tokens=counts[gap],
             optimizer_steps=len(finite),
             skipped_steps=len(norms) - len(finite),
+            others=others,
         )
 
     def state(self, kind: StateKind) -> Iterator[tuple[str, Tensor]]:
@@ -131,7 +143,32 @@ class Learner:
             state["step"].fill_(optimizer_steps)
         self.optimizer_steps = optimizer_steps
 
-    def _minibatches(self, rollouts: Sequence[Rollout]) -> list[list[_MicroBatch]]:
+    def _score_old(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
+        # The first mini-batch's own forward pass will give its old log-probabilities.
+        for batch in (batch for minibatch in minibatches[1:] for batch in minibatch):
+            self._set_old(batch, self._forward(batch), tally)
+
+    def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Tally) -> list[float]:
+        """Gives the gradient's norm at each step."""
+        norms = []
+        for _ in range(self._algorithm.epochs):
+            for minibatch in minibatches:
+                for batch in minibatch:
+                    self.engine.backward(self._loss(batch, tally))
+                norms.append(self._step(lr))
+                self.optimizer_steps += math.isfinite(norms[-1])
+        return norms
+
+    @torch.no_grad()
+    def _measure_movement(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
+        """After the last optimizer step, which the passes of the update itself do not see."""
+        for batch in (batch for minibatch in minibatches for batch in minibatch):
+            assert batch.old is not None
+            divergences = kl_estimate(batch.old, batch.old, self._forward(batch))
+            if not batch.is_filler:
+                tally.add(kl_moved=divergences)
+
+    def _minibatches(self, rollouts: Sequence[Rollout]) -> list[list[MicroBatch]]:
         """This rank's part of each global mini-batch that has anything to learn from."""
         config = self._algorithm
         kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.completion.truncated)]
@@ -145,7 +182,7 @@ class Learner:
                 minibatches.append(self._micro_batches([members[i] for i in active], [weights[i] for i in active]))
         return minibatches
 
-    def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[_MicroBatch]:
+    def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[MicroBatch]:
         budget = token_budget(self.recipe.memory, self.policy, self._ranks)
         plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(self.policy.scorer, FastScorer))
         return [
@@ -153,12 +190,14 @@ class Learner:
             for indices in plan[self._ranks.rank]
         ]
 
-    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> _MicroBatch:
+    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> MicroBatch:
         scorer, is_filler = self.policy.scorer, not rollouts
         if is_filler:
             rollouts, weights = [_FILLER], [0.0]
-        return _MicroBatch(
+        return MicroBatch(
+            rollouts=rollouts,
             inputs=scorer.prepare(rollouts),
+            lengths=scorer.tensor([len(rollout) for rollout in rollouts]),
             advantages=scorer.tensor([value for rollout in rollouts for value in rollout.advantages]),
             weights=scorer.tensor(
                 [w for rollout, w in zip(rollouts, weights, strict=True) for _ in range(len(rollout))]
@@ -167,34 +206,41 @@ class Learner:
             is_filler=is_filler,
         )
 
-    def _forward(self, batch: _MicroBatch) -> Tensor:
+    def _forward(self, batch: MicroBatch) -> Tensor:
         return self.engine.module(batch.inputs, self.recipe.sampling.temperature)
 
-    def _score_reference(self, batches: Sequence[_MicroBatch]) -> None:
+    def _score_reference(self, batches: Sequence[MicroBatch]) -> None:
         with self.policy.reference(self.engine.module) as reference:
             for batch in batches:
                 batch.reference = reference(batch.inputs, self.recipe.sampling.temperature)
 
-    def _set_old(self, batch: _MicroBatch, old: Tensor, tally: Tally) -> Tensor:
+    def _set_old(self, batch: MicroBatch, old: Tensor, tally: Tally) -> None:
         batch.old = old
         if not batch.is_filler:
             tally.add(sampler_gap=(old - batch.sampler).abs())
             if batch.reference is not None:
                 tally.add(kl=kl_estimate(old, old, batch.reference))
-        return old
 
-    def _loss(self, batch: _MicroBatch, tally: Tally) -> Tensor:
+    def _loss(self, batch: MicroBatch, tally: Tally) -> Tensor:
         policy = self._forward(batch)
-        old = self._set_old(batch, policy.detach(), tally) if batch.old is None else batch.old
+        if batch.old is None:
+            self._set_old(batch, policy.detach(), tally)
+        self._measure_ratios(batch, policy, tally)
+        return -self._objective(batch, policy)
+
+    def _objective(self, batch: MicroBatch, policy: Tensor) -> Tensor:
+        assert batch.old is not None
+        others = batch.old, batch.sampler, batch.reference, batch.advantages, batch.lengths
+        return (token_objective(policy, *others, self._algorithm, self._own_surrogate) * batch.weights).sum()
+
+    def _measure_ratios(self, batch: MicroBatch, policy: Tensor, tally: Tally) -> None:
+        old, policy, loss = batch.old, policy.detach(), self._algorithm.loss
+        assert old is not None
         if not batch.is_filler:
-            ratio, (low, high) = (policy.detach() - old).double().exp(), self._algorithm.loss.band
-            tally.add(
-                kl_old=kl_estimate(old, old, policy),
-                total_variation=(ratio - 1).abs() / 2,
-                outside_band=(ratio < low) | (ratio > high),
-            )
-        objective = token_objective(policy, old, batch.sampler, batch.reference, batch.advantages, self._algorithm)
-        return -(objective * batch.weights).sum()
+            bounded = bounded_log_ratio(policy, old, batch.lengths, loss).double().exp()
+            excess = (bounded - bounded.clamp(*loss.band)).abs()
+            tally.add(kl_old=kl_estimate(old, old, policy), total_variation=(policy - old).double().expm1().abs() / 2)
+            tally.add(outside_band=excess > 0, past_band=excess)
 
     def _step(self, lr: float) -> float:
         for group in self.engine.optimizer.param_groups:

@@ -25,7 +25,7 @@ class ZeroEngine:
         settings = ranks.sharding.deepspeed_config(policy.model.dtype, ranks.device, count_elements(communicated))
         self.optimizer: torch.optim.Optimizer = adamw(parameters, config)
         settings["gradient_clipping"] = config.max_grad_norm or 0.0
-        self._engine = start_engine(policy.scorer, settings, self.optimizer)
+        self._engine = start_engine(policy.module, settings, self.optimizer)
         self.module: nn.Module = self._engine
         self._ranks, self._fragments = ranks, joined_deepspeed().utils
 

@@ -43,12 +43,21 @@ def adapter_settings(description: ModelDescription, config: LoraConfig) -> Any:
     )
 
 
+def lora_of(description: ModelDescription) -> dict[str, int] | None:
+    """The `model.lora` under which this model's adapter stays an adapter, if it has one that can."""
+    settings = description.adapter and peft.PeftConfig.from_pretrained(description.adapter)
+    return {"rank": settings.r} if settings and _is_plain(settings) else None
+
+
+def _is_plain(settings: Any) -> bool:
+    extras = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "trainable_token_indices", "lora_bias")
+    return settings.peft_type == "LORA" and settings.bias == "none" and not any(getattr(settings, e) for e in extras)
+
+
 def _continued_settings(adapter: str, config: LoraConfig) -> Any:
     settings = peft.PeftConfig.from_pretrained(adapter)
     fix = "or set model.lora=null to merge it and tune all weights"
-    extras = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "trainable_token_indices", "lora_bias")
-    plain = settings.peft_type == "LORA" and settings.bias == "none"
-    if not plain or any(getattr(settings, extra) for extra in extras):
+    if not _is_plain(settings):
         raise InputError(f"Only a plain LoRA adapter can be trained further. Start from another than {adapter}, {fix}.")
     targets_differ = config.targets and set(config.targets) != set(settings.target_modules)
     if config.rank != settings.r or config.alpha not in (None, settings.lora_alpha) or targets_differ:

@@ -20,7 +20,8 @@ from llm_rl.errors import InputError, briefly, is_out_of_memory
 from llm_rl.policy import lora, shards
 from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.saving import write_model
-from llm_rl.policy.scorers import Scorer, choose_scorer
+from llm_rl.policy.scorers import Scorer, choose_scorer, twice_differentiable_scorer
+from llm_rl.policy.value_head import WithValues
 from llm_rl.ranks import Ranks
 from llm_rl.tensor_files import NamedTensors
 
@@ -33,12 +34,18 @@ class Policy:
     scorer: Scorer
     adapter: lora.Adapter | None
     frozen_copy: nn.Module | None
+    module: nn.Module
+    """What an engine trains: the scorer, with a value head if there is one."""
 
     @property
     def model(self) -> Any:
         return self.scorer.model
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
+        head = self.module.value_head.named_parameters("value_head") if isinstance(self.module, WithValues) else ()
+        return self._trained_in_model() | dict(head)
+
+    def _trained_in_model(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def weights(self, merged: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -48,7 +55,7 @@ class Policy:
         """
         if merged and self.adapter:
             return lora.merged_weights(self.model)
-        tensors = self.trained_parameters() if self.adapter else self.model.state_dict(keep_vars=True)
+        tensors = self._trained_in_model() if self.adapter else self.model.state_dict(keep_vars=True)
         return shards.stream_whole(tensors.items())
 
     @contextmanager
@@ -83,21 +90,23 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_policy(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> Policy:
-    model, adapter = _load_model(description, recipe, ranks)
+    model, adapter = load_model(description, recipe, ranks)
     with shards.gathering_on_use(model):
-        scorer = choose_scorer(model, ranks)
+        is_trpo = recipe.algorithm.loss.type == "trpo"
+        scorer = twice_differentiable_scorer(model) if is_trpo else choose_scorer(model, ranks)
     frozen_copy: nn.Module | None = None
     if recipe.algorithm.kl.coef > 0 and not adapter:
         if ranks.sharding.stage < 3:
             frozen_copy = copy.deepcopy(scorer).requires_grad_(False)
         else:
-            twin, _ = _load_model(description, recipe, ranks)
+            twin, _ = load_model(description, recipe, ranks)
             twin.set_attn_implementation(model.config._attn_implementation)
             frozen_copy = shards.frozen_engine(type(scorer)(twin.requires_grad_(False)), ranks, model.dtype)
-    return Policy(description, scorer, adapter, frozen_copy)
+    module = WithValues(scorer) if recipe.algorithm.advantage.type == "gae" else scorer
+    return Policy(description, scorer, adapter, frozen_copy, module)
 
 
-def _load_model(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> tuple[Any, lora.Adapter | None]:
+def load_model(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> tuple[Any, lora.Adapter | None]:
     settings = lora.adapter_settings(description, recipe.model.lora) if recipe.model.lora else None
     adapter, dtype = None, compute_dtype(recipe.model, ranks.device)
     with _reading(description.base), shards.loading_sharded(ranks, dtype):

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,9 +111,13 @@ class PlainScorer(_Scorer):
         ]
         return Inputs(token_ids, self.tensor(predicting_rows), self._targets(rollouts), arguments)
 
+    def logits(self, inputs: Inputs, model: Callable[..., Any]) -> Tensor:
+        """[completion tokens, vocabulary]."""
+        logits = model(input_ids=inputs.token_ids, use_cache=False, **inputs.model_arguments).logits
+        return logits.flatten(0, 1).index_select(0, inputs.predicting_rows)
+
     def forward(self, inputs: Inputs, temperature: float) -> Tensor:
-        logits = self.model(input_ids=inputs.token_ids, use_cache=False, **inputs.model_arguments).logits
-        logits = logits.flatten(0, 1).index_select(0, inputs.predicting_rows)
+        logits = self.logits(inputs, self.model)
         chunks = zip(logits.split(_PLAIN_CHUNK_ROWS), inputs.targets.split(_PLAIN_CHUNK_ROWS), strict=True)
         return torch.cat([checkpoint(_chosen, *chunk, temperature, use_reentrant=False) for chunk in chunks])
 
@@ -123,6 +127,12 @@ Scorer = FastScorer | PlainScorer
 
 def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return (logits.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def twice_differentiable_scorer(model: Any) -> PlainScorer:
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    return PlainScorer(model)
 
 
 def choose_scorer(model: Any, ranks: Ranks) -> Scorer:

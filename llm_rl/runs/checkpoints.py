@@ -31,6 +31,8 @@ class Progress:
     optimizer_steps: int = 0
     unfinished: list[int] = field(default_factory=list)
     """Earlier positions that were still being sampled. They come first."""
+    coefficients: dict[str, float] = field(default_factory=dict)
+    """Those that are steered."""
 
     @property
     def prompts_used(self) -> int:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from llm_rl.config import Recipe
 from llm_rl.errors import InputError, writing_to
-from llm_rl.recipe import write_recipe
+from llm_rl.recipe import recipe_text
 from llm_rl.records import Row
 
 FORMAT_VERSION = 1
@@ -48,18 +48,17 @@ class RunFolder:
     def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
         """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
         self._write_manifest(identity, has_saved=step > 0)
-        with writing_to(self.path / "recipe.yaml"):
-            write_recipe(recipe, self.path / "recipe.yaml")
+        replace_text(self.path / "recipe.yaml", recipe_text(recipe))
         kept = range(step + 1 if step else 0)
         for name in ("metrics", "eval"):
-            _replace(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] in kept))
+            replace_text(self.path / f"{name}.jsonl", _lines(row for row in self.read(name) if row["step"] in kept))
         for path in self.path.glob("rollouts/*.jsonl"):
             if (match := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(match[1]) not in kept:
                 path.unlink()
 
     def mark_saved(self) -> None:
         """From now on, a folder without checkpoints means that they were moved, and is no reason to start over."""
-        self._write_manifest(json.loads((self.path / _MANIFEST).read_bytes())["identity"], has_saved=True)
+        self._write_manifest(self.identity(), has_saved=True)
 
     def append(self, name: str, row: Row) -> None:
         path = self.path / f"{name}.jsonl"
@@ -67,7 +66,7 @@ class RunFolder:
             file.write(_lines([row]))
 
     def write_rollouts(self, name: str, rows: Iterable[Row]) -> None:
-        _replace(self.path / "rollouts" / f"{name}.jsonl", _lines(rows))
+        replace_text(self.path / "rollouts" / f"{name}.jsonl", _lines(rows))
 
     def read(self, name: str) -> list[Row]:
         """The rows of `name`.jsonl. A last line that a crash cut short is left out."""
@@ -84,9 +83,25 @@ class RunFolder:
         numbers = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
+    def holds_a_run(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    def identity(self) -> dict[str, Any]:
+        return self._manifest()["identity"]
+
+    def _manifest(self) -> dict[str, Any]:
+        try:
+            stored = json.loads((self.path / _MANIFEST).read_bytes())
+            version, _ = stored["format"], stored["identity"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.path / _MANIFEST} does not describe an llm-rl run. Use another folder.") from None
+        if version != FORMAT_VERSION:
+            raise InputError(f"{self.path} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
+        return stored
+
     def _write_manifest(self, identity: Mapping[str, Any], has_saved: bool) -> None:
         manifest = {"format": FORMAT_VERSION, "has_saved": has_saved, "identity": identity}
-        _replace(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+        replace_text(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
     def check(self, identity: Mapping[str, Any]) -> None:
         """Refuses a folder that holds anything but this run."""
@@ -96,13 +111,8 @@ class RunFolder:
             if self.path.is_file() or any(path.name not in ours for path in self.path.glob("*")):
                 raise InputError(f"{self.path} is not empty and is not a run folder. {fix}.")
             return
-        try:
-            stored = json.loads(manifest.read_bytes())
-            version, previous = stored["format"], stored["identity"]
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{manifest} does not describe an llm-rl run. {fix}.") from None
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
+        stored = self._manifest()
+        previous = stored["identity"]
         if not self.checkpoint_steps():
             if stored["has_saved"]:
                 raise InputError(f"{self.path} holds a run whose checkpoints are gone. {fix}, or put them back.")
@@ -126,9 +136,10 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
+    """A reader, or a crash, sees the old file or the new one."""
     with writing_to(path):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         _partial(path).write_text(text, encoding="utf-8")
         flush_to_disk(_partial(path))
         _partial(path).replace(path)

@@ -107,6 +107,8 @@ class EmbeddedSampler(Sampler):
         while True:
             interrupts.check()
             temperatures = tensor([row.request.temperature for row in rows])
+            if any(row.request.top_p < 1 for row in rows):
+                keep_nucleus(logits, temperatures, tensor([row.request.top_p for row in rows]))
             tokens, logprobs = draw(logits, temperatures, tensor([row.random.random() for row in rows]))
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 row.token_ids.append(token)
@@ -122,11 +124,18 @@ class EmbeddedSampler(Sampler):
             logits = decoder.step(tokens)
 
 
+def keep_nucleus(logits: Tensor, temperatures: Tensor, top_p: Tensor) -> None:
+    """Rules out each token whose likelier ones already reach `top_p`."""
+    ordered, places = (logits / temperatures.clamp(min=1e-3)[:, None]).softmax(1).sort(1, descending=True)
+    is_outside = (ordered.cumsum(1) - ordered >= top_p[:, None]) & (top_p[:, None] < 1)
+    logits.masked_fill_(torch.empty_like(is_outside).scatter_(1, places, is_outside), -torch.inf)
+
+
 def draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """One token a row by inverting the cumulative distribution, and its log-probability. Overwrites `logits`."""
     greedy = temperatures == 0
-    peak, likeliest = logits.max(1, keepdim=True)
-    weights = logits.sub_(peak).div_(torch.where(greedy, 1.0, temperatures)[:, None]).exp_()
+    likeliest = logits.argmax(1, keepdim=True) if greedy.any() else 0  # slow on a CPU
+    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(torch.where(greedy, 1.0, temperatures)[:, None]).exp_()
     # A GPU sums in parallel, and in fp32 its rounding would now and then give a step to a token without weight.
     cumulative = weights.cumsum(1, dtype=torch.float64 if weights.is_cuda else None)
     total = cumulative[:, -1:]

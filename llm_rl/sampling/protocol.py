@@ -19,6 +19,8 @@ class Request:
     max_new_tokens: int
     temperature: float
     seed: int
+    top_p: float = 1.0
+    """For evaluation alone: draw only from the likeliest tokens that together reach this probability."""
 
 
 class Sampler(Protocol):

@@ -75,6 +75,7 @@ def sampling_parameters(request: Request, stop_ids: frozenset[int]) -> dict[str,
         # vLLM refuses several greedy completions of one prompt; they would be equal anyway.
         "n": request.count if request.temperature else 1,
         "temperature": request.temperature,
+        "top_p": request.top_p,
         "max_tokens": request.max_new_tokens,
         "seed": request.seed,
         "stop_token_ids": sorted(stop_ids),

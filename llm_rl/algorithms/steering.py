@@ -1,0 +1,38 @@
+"""Coefficients that follow a measured KL from batch to batch."""
+
+from llm_rl.config import AdaptiveKlLoss, AlgorithmConfig
+
+# Where the target is out of reach, a coefficient must not drift so far that it takes long to come back.
+_LOSS_COEF_RANGE = (2**-10, 2**10)
+_KL_COEF_RANGE = (0.1, 1000)
+_KL_GAIN = 0.25
+
+
+def starting_coefficients(config: AlgorithmConfig) -> dict[str, float]:
+    """Those that are steered, by their names in the metrics."""
+    loss = {"loss_coef": config.loss.coef} if isinstance(config.loss, AdaptiveKlLoss) else {}
+    return loss | ({"kl_coef": config.kl.coef} if config.kl.target else {})
+
+
+def with_coefficients(config: AlgorithmConfig, coefficients: dict[str, float]) -> AlgorithmConfig:
+    for name, coef in coefficients.items():
+        section = name.removesuffix("_coef")
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={"coef": coef})})
+    return config
+
+
+def steered(config: AlgorithmConfig, coefficients: dict[str, float], measured: dict[str, float]) -> dict[str, float]:
+    """The next batch's. `config` has the starting values."""
+    result, loss, kl = dict(coefficients), config.loss, config.kl
+    if isinstance(loss, AdaptiveKlLoss) and "kl_moved" in measured:
+        excess = measured["kl_moved"] / loss.target
+        factor = 2 if excess > 1.5 else 0.5 if excess < 1 / 1.5 else 1
+        result["loss_coef"] = _within(result["loss_coef"] * factor, loss.coef, _LOSS_COEF_RANGE)
+    if kl.target and measured.get("kl", -1) >= 0:
+        factor = _within(measured["kl"] / kl.target, 1, (0.5, 2)) ** _KL_GAIN
+        result["kl_coef"] = _within(result["kl_coef"] * factor, kl.coef, _KL_COEF_RANGE)
+    return result
+
+
+def _within(value: float, unit: float, bounds: tuple[float, float]) -> float:
+    return min(max(value, unit * bounds[0]), unit * bounds[1])

@@ -1,0 +1,151 @@
+"""`llm-rl eval`: every target on every data source, and the comparisons between them."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState, set_seed
+
+from llm_rl.errors import InputError, TrainingError, briefly, is_out_of_memory
+from llm_rl.evaluation.comparisons import Rates, compare
+from llm_rl.evaluation.engine import Engine
+from llm_rl.evaluation.held_out import evaluation_requests, evaluation_summary, rates_by_problem
+from llm_rl.evaluation.journal import Journal, weights_stamp
+from llm_rl.evaluation.plan import Settings, prepare
+from llm_rl.evaluation.report import Evaluation
+from llm_rl.evaluation.targets import Target, find_targets
+from llm_rl.health import Health
+from llm_rl.job import Job, Rows
+from llm_rl.policy.description import ModelDescription, describe_model
+from llm_rl.ranks import Ranks
+from llm_rl.records import Row, ScoredGroup
+from llm_rl.runs.folder import replace_text
+from llm_rl.runs.rows import rollout_rows
+from llm_rl.sharding import Sharding
+
+log = logging.getLogger(__name__)
+
+_MANY_CUT_OFF = 0.2
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def run_evaluation(
+    names: Sequence[str],
+    sources: Sequence[Any],
+    dataset: Rows | None,
+    settings: Settings,
+    report: Path | None,
+    plot: Path | None,
+) -> Evaluation:
+    _check_outputs(report, plot)
+    if not (targets := find_targets(names)):
+        raise InputError("Name a model, a checkpoint or a run to evaluate.")
+    # Every rank holds whole weights, and takes a share of the problems.
+    ranks, journal = replace(Ranks.join(), sharding=Sharding()), Journal(report)
+    has_memory_share = any(override.startswith("sampling.memory_share") for override in settings.overrides)
+    families = []
+    for _, members in groupby(targets, key=lambda target: target.run or target.model):
+        models = {target: describe_model(target.model) for target in members}
+        jobs = prepare(next(iter(models)), sources, dataset, settings)
+        families.append((models, jobs, Engine(list(jobs.values()), ranks, has_memory_share)))
+
+    results: list[Row] = []
+    rates: dict[str, dict[str, Rates]] = defaultdict(dict)
+    for models, jobs, engine in families:
+        with closing(engine):
+            for target, model in models.items():
+                for data, job in jobs.items():
+                    groups = list(_scored(target, model, job, engine, journal, ranks, settings.top_p))
+                    results.append(_result(target, data, job, engine, groups, settings.top_p))
+                    rates[data][target.name] = rates_by_problem(results[-1]["replies"], job.grader.main_reward)
+    evaluation = _with_comparisons(results, rates)
+
+    def write() -> None:
+        if report:
+            replace_text(report, json.dumps(vars(evaluation), indent=1, default=str) + "\n")
+        if plot:
+            from llm_rl.evaluation.plot import draw
+
+            draw(results, plot)
+        journal.discard()
+
+    ranks.on_main(write)
+    return evaluation
+
+
+def _check_outputs(report: Path | None, plot: Path | None) -> None:
+    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise InputError(f"The plot's name, {plot}, must end in one of {', '.join(_PLOT_SUFFIXES)}.")
+    for path in filter(None, (report, plot)):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(f"Cannot write {path}. Name an ordinary file in a folder that you can write to.")
+
+
+def _scored(
+    target: Target, model: ModelDescription, job: Job, engine: Engine, journal: Journal, ranks: Ranks, top_p: float
+) -> Iterator[ScoredGroup]:
+    requests = evaluation_requests(job.eval_prompts, job.recipe, top_p)
+    sampler = repr((weights_stamp(model), engine.backend, engine.dtype))
+
+    def score(start: int) -> list[ScoredGroup]:
+        batch = requests[start : start + engine.prompts_a_batch]
+        groups = kept = ranks.on_main(lambda: journal.read(sampler, batch))
+        if groups is None:
+            groups = engine.sample(model, batch)
+            ranks.on_main(lambda: journal.write(sampler, batch, groups))
+        log.info(
+            "%s: %d of %d problems%s", target.name, start + len(batch), len(requests), ", from before" if kept else ""
+        )
+        set_seed(batch[0].seed % 2**32)
+        state = TrainerState(global_step=target.step or 0)
+        return ranks.divided(lambda share: job.grader.score(share, state), groups)
+
+    try:
+        for start in range(0, len(requests), engine.prompts_a_batch):
+            yield from score(start)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(f"{briefly(error)}\nLower it with --set sampling.memory_share=0.2.") from None
+
+
+def _result(target: Target, data: str, job: Job, engine: Engine, groups: list[ScoredGroup], top_p: float) -> Row:
+    Health().report_reward_errors(groups)
+    recipe, summary = job.recipe, evaluation_summary(groups, job.grader.main_reward)
+    if summary["pass@1"] is None:
+        raise InputError(f"The reward '{job.grader.main_reward}' scored no reply on {data}. Fix it, and run this again.")
+    settings = {
+        "model": target.model,
+        "backend": engine.backend,
+        "dtype": engine.dtype,
+        **recipe.evaluation.model_dump(),
+        "top_p": top_p,
+        "max_new_tokens": recipe.sampling.max_new_tokens,
+        "seed": recipe.run.seed,
+        "data": recipe.data.model_dump(mode="json"),
+        "rewards": {reward.name: reward.settings for reward in job.grader.rewards},
+    }
+    place = {"target": target.name, "data": data, "run": target.run and str(target.run), "step": target.step}
+    return place | summary | {"settings": settings, "replies": list(rollout_rows(groups))}
+
+
+def _with_comparisons(results: list[Row], rates: dict[str, dict[str, Rates]]) -> Evaluation:
+    evaluation = Evaluation(results, [], [])
+    for data, by_target in rates.items():
+        comparisons, notes = compare(by_target)
+        evaluation.comparisons.extend({"data": data} | row for row in comparisons)
+        evaluation.notes.extend(f"{data}: {note}" for note in notes)
+    if (cut_off := max(row["truncated"] for row in results)) > _MANY_CUT_OFF:
+        evaluation.notes.append(f"Up to {cut_off:.0%} of a target's replies were cut off. See --max-new-tokens.")
+    for key in ("max_new_tokens", "temperature", "main_reward"):
+        if len({(row["settings"] | row)[key] for row in results}) > 1:
+            evaluation.notes.append(f"The targets' {key} differs, so a difference may not be the models' own.")
+    return evaluation

@@ -1,0 +1,46 @@
+"""Whether one target is better than another on the same problems."""
+
+import statistics
+from collections.abc import Mapping
+
+from llm_rl.evaluation.statistics import difference_interval
+from llm_rl.records import Row
+
+Rates = Mapping[str, float]
+"""By problem."""
+
+UNCLEAR = "cannot tell apart"
+
+
+def paired(rates: Rates, baseline: Rates, confidence: float = 0.95) -> Row:
+    differences = [rate - baseline[problem] for problem, rate in rates.items() if problem in baseline]
+    low, high = difference_interval(differences, confidence)
+    return {
+        "difference": statistics.fmean(differences) if differences else None,
+        "interval": [low, high],
+        "confidence": confidence,
+        "problems": len(differences),
+        "verdict": "better" if low > 0 else "worse" if high < 0 else UNCLEAR,
+    }
+
+
+def compare(targets: Mapping[str, Rates]) -> tuple[list[Row], list[str]]:
+    """Each target against the first and the best against each, with what a reader must know of them.
+
+    The intervals are widened so that the chance of any false verdict among them stays near 5%.
+    """
+    first, *others = targets
+    best = max(targets, key=lambda name: statistics.fmean(targets[name].values() or [0]))
+    pairs = [(name, first) for name in others]
+    pairs += [(best, name) for name in others if best not in (first, name)]
+    rows = [
+        {"target": name, "baseline": baseline} | paired(targets[name], targets[baseline], 1 - 0.05 / len(pairs))
+        for name, baseline in pairs
+    ]
+    if len(targets) < 3:
+        return rows, []
+    note = (
+        f"{best} scores highest. It was picked from {len(targets)} on these same problems, so its score is "
+        "likely too high: confirm it on other problems."
+    )
+    return rows, [note]

@@ -1,0 +1,60 @@
+"""One sampler for a model, or for all checkpoints of a run. It starts only when something must be sampled."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from llm_rl.job import Job
+from llm_rl.policy.description import ModelDescription, compute_dtype
+from llm_rl.policy.model import load_policy
+from llm_rl.ranks import Ranks
+from llm_rl.records import Group
+from llm_rl.sampling.backends import choose_backend, start_sampler
+from llm_rl.sampling.protocol import Request, Sampler
+
+_SEQUENCES_AT_ONCE = {"cpu": 64, "cuda": 1024}
+# A batch's slowest sequences run in an emptying engine, so a batch is several times what the engine holds.
+_FILLS = 4
+_GPU_MEMORY_SHARE = {"vllm": 0.8, "embedded": 0.5}
+
+
+class Engine:
+    def __init__(self, jobs: Sequence[Job], ranks: Ranks, has_memory_share: bool) -> None:
+        recipe, device = jobs[0].recipe, ranks.device
+        self.backend = choose_backend(recipe, jobs[0].model, ranks)
+        self.dtype = str(compute_dtype(recipe.model, device)).removeprefix("torch.")
+        samples = recipe.evaluation.samples
+        at_once = math.ceil(_SEQUENCES_AT_ONCE[device.type] / samples) * ranks.size
+        self.prompts_a_batch = _FILLS * at_once
+        sampling = {"prompts_per_step": at_once, "group_size": samples} | (
+            {"memory_share": _GPU_MEMORY_SHARE[self.backend]} if device.type == "cuda" and not has_memory_share else {}
+        )
+        model = recipe.model.model_copy(update={"dtype": self.dtype})
+        self._recipe = recipe.model_copy(
+            update={"model": model, "sampling": recipe.sampling.model_copy(update=sampling)}
+        )
+        self._ranks, self._longest = ranks, max(job.longest_rollout for job in jobs)
+        self._sampler: Sampler | None = None
+        self._loaded: ModelDescription | None = None
+
+    def sample(self, model: ModelDescription, requests: list[Request]) -> list[Group]:
+        if model is not self._loaded:
+            self._ranks.on_each(lambda: self._load(model))
+        assert self._sampler is not None
+        return self._ranks.divided(self._sampler.sample, requests)
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+        self._sampler = self._loaded = None
+
+    def _load(self, model: ModelDescription) -> None:
+        # Only the embedded sampler's own model needs room on a GPU.
+        decodes = self.backend == "embedded" and self._sampler is None
+        place = Ranks(self._ranks.device if decodes else torch.device("cpu"))
+        policy = load_policy(model, self._recipe, place)
+        if self._sampler is None:
+            self._sampler = start_sampler(self.backend, policy, self._recipe, self._ranks, self._longest)
+        self._sampler.load_weights(policy.weights(self._sampler.takes_merged), 0)
+        self._loaded = model

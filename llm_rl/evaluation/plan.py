@@ -1,0 +1,112 @@
+"""Everything about an evaluation that can be checked before weights load."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import reward_models
+from llm_rl.config import Layout, Recipe
+from llm_rl.errors import InputError
+from llm_rl.evaluation.targets import Target
+from llm_rl.job import Job, Rows, prepare_job
+from llm_rl.policy.description import describe_model
+from llm_rl.policy.lora import lora_of
+from llm_rl.recipe import load_recipe, parse_source
+from llm_rl.rewards import build_rewards
+from llm_rl.runs.folder import RunFolder
+
+_SETTINGS_THAT_APPLY = (
+    "model.dtype", "rewards", "data.prompt_column", "data.answer_column", "data.template", "data.system_prompt",
+    "data.chat_template", "data.chat_template_args", "data.max_prompt_tokens", "sampling.backend",
+    "sampling.memory_share", "sampling.tensor_parallel",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Settings:
+    samples: int
+    temperature: float | None
+    top_p: float
+    max_new_tokens: int | None
+    limit: int | None
+    seed: int
+    overrides: Sequence[str]
+    rewards: Sequence[reward_models.RewardFunction] | None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1 (got {self.top_p}).")
+        for override in self.overrides:
+            key = override.partition("=")[0].strip()
+            if not any(f"{key}.".startswith(f"{known}.") for known in _SETTINGS_THAT_APPLY):
+                raise InputError(f"{key} has no bearing on an evaluation. These do: {', '.join(_SETTINGS_THAT_APPLY)}.")
+
+
+def prepare(target: Target, sources: Sequence[Any], dataset: Rows | None, settings: Settings) -> dict[str, Job]:
+    """By the data's name. The jobs serve all targets of this one's run."""
+    recipe = _recipe(target, settings)
+    jobs = {_name(source): _job_for(recipe, source, settings) for source in sources}
+    if dataset is not None:
+        jobs["dataset"] = _job_for(recipe, None, settings, dataset)
+    if jobs:
+        return jobs
+    if not (recipe.data.eval or recipe.data.holdout):
+        raise InputError(f"{target.name} has no held-out data of its own. Name some, such as with --data gsm8k.")
+    return {"held-out": prepare_job(recipe, settings.rewards, trains=False)}
+
+
+def _recipe(target: Target, settings: Settings) -> Recipe:
+    own = target.recipe()
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = own.sampling.temperature if settings.samples > 1 else 0.0
+    max_new_tokens = own.sampling.max_new_tokens if settings.max_new_tokens is None else settings.max_new_tokens
+    tree = own.model_dump(include={"model", "data", "rewards"}) | {
+        "sampling": {"max_new_tokens": max_new_tokens},
+        "algorithm": {"kl": {"coef": 0.0}},
+        "evaluation": {"limit": settings.limit, "samples": settings.samples, "temperature": temperature},
+        "run": {"seed": settings.seed},
+    }
+    if own.sampling.backend == "embedded":
+        tree["sampling"]["backend"] = "embedded"
+    if target.run is None:
+        tree["model"]["lora"] = lora_of(describe_model(target.model))
+    elif not settings.rewards and not any(override.startswith("rewards") for override in settings.overrides):
+        trained_on = list(RunFolder(target.run).identity()["rewards"])
+        if trained_on != [reward.name for reward in build_rewards(own.rewards, own.sampling.max_new_tokens)]:
+            raise InputError(
+                f"{target.run} was trained on functions passed from Python ({', '.join(trained_on)}). "
+                "Pass them as rewards=, or name rewards with --set 'rewards=[{type: math}]'."
+            )
+    for reward in tree["rewards"]:  # a penalty made for the run's own limit must not refuse a shorter one
+        if reward["type"] == "length" and (reward["free_tokens"] or 0) >= max_new_tokens:
+            reward["free_tokens"] = None
+    recipe = load_recipe(tree, settings.overrides)
+    if recipe.sampling.backend == "server":
+        raise InputError("An evaluation starts its own sampler. Set sampling.backend to auto, vllm or embedded.")
+    return recipe
+
+
+def _job_for(recipe: Recipe, source: Any, settings: Settings, dataset: Rows | None = None) -> Job:
+    """Other data gets the run's template, and its columns where it has them."""
+    data, given = recipe.data, {override.partition("=")[0].strip() for override in settings.overrides}
+    own = next(iter(data.eval or data.train), data)
+    layout = {key: getattr(data if f"data.{key}" in given else own, key) for key in Layout.model_fields}
+    layout = {key: value if f"data.{key}" in given else value or getattr(data, key) for key, value in layout.items()}
+
+    def job(layout: dict[str, str | None]) -> Job:
+        tree = recipe.model_dump()
+        tree["data"] |= layout | {"train": None, "holdout": None, "eval": parse_source(source)}
+        return prepare_job(load_recipe(tree), settings.rewards, eval_dataset=dataset, trains=False)
+
+    inherited = [key for key in ("prompt_column", "answer_column") if layout[key] and f"data.{key}" not in given]
+    if inherited:
+        with suppress(InputError):
+            return job(layout)
+    return job(layout | dict.fromkeys(inherited))
+
+
+def _name(source: Any) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else str(source)
