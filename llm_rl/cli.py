@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _only_results_on_stdout() as results:
             for line in arguments.command(arguments):
                 if is_main:
-                    print(line, file=results)
+                    print(line, file=results, flush=arguments.command is _serve)
     except (llm_rl.InputError, llm_rl.TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, llm_rl.InputError) else 1
@@ -81,6 +81,14 @@ def _export(arguments: argparse.Namespace) -> Iterable[str]:
     from llm_rl.export import export_model
 
     return [str(export_model(arguments.source, Path(arguments.dir).expanduser(), arguments.dtype))]
+
+
+def _serve(arguments: argparse.Namespace) -> Iterable[str]:
+    from llm_rl.service.command import serve
+    from llm_rl.service.host import Host
+
+    offers = arguments.model, arguments.reward, arguments.devices, arguments.launch, arguments.runs
+    return serve(Host.of(arguments.dir, *offers), arguments.host, arguments.port)
 
 
 def _sampler(arguments: argparse.Namespace) -> Iterable[str]:
@@ -189,6 +197,26 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("dir", metavar="DIR", help="a new or empty folder")
     export.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: as trained; float32 for an adapter")
     export.set_defaults(command=_export)
+
+    serve = commands.add_parser(
+        "serve",
+        help="run the job API and the page that shows runs",
+        description="Serve OpenAI's fine-tuning API, a queue of jobs, and a page to watch them. "
+        "The token comes from LLM_RL_API_KEY, or is made and printed.",
+        epilog="example: llm-rl serve --devices 0,1 2,3 --model Qwen/Qwen2.5-1.5B-Instruct",
+    )
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=_count, default=8080, help="default: %(default)s")
+    serve.add_argument("--dir", default="llm-rl-service", help="for files, jobs and the database; default: %(default)s")
+    serve.add_argument("--launch", metavar="CONFIG", help="an accelerate config, or a shipped one such as zero3")
+    for name, metavar, meaning in (
+        ("--devices", "GPUS", "sets such as 0,1, each of which runs one job at a time; default: one job"),
+        ("--model", "[NAME=]MODEL", "a model that jobs may name; default: those of the shipped recipes"),
+        ("--reward", "[NAME=]FILE:FUNCTION", "a Python reward that jobs may name; default: none"),
+        ("--runs", "DIR", "a folder of runs to show on the page; default: runs"),
+    ):
+        serve.add_argument(name, nargs="+", action="extend", default=[], metavar=metavar, help=meaning)
+    serve.set_defaults(command=_serve)
 
     grade = commands.add_parser(
         "grade",

@@ -128,8 +128,20 @@ class PythonRewardConfig(Weighted):
     function: str
 
 
+class StringCheckConfig(Weighted):
+    type: Literal["string_check"] = "string_check"
+    input: str = "{{sample.output_text}}"
+    reference: str = "{{item.answer}}"
+    operation: Literal["eq", "ne", "like", "ilike"] = "eq"
+
+
 RewardConfig = Annotated[
-    MathRewardConfig | FormatRewardConfig | LengthRewardConfig | ModelRewardConfig | PythonRewardConfig,
+    MathRewardConfig
+    | FormatRewardConfig
+    | LengthRewardConfig
+    | ModelRewardConfig
+    | PythonRewardConfig
+    | StringCheckConfig,
     Field(discriminator="type"),
 ]
 
@@ -309,6 +321,7 @@ class RunConfig(Section):
     keep_checkpoints: Count = 2
     eval_every: Annotated[int, Field(ge=0)] = 50
     patience_seconds: Annotated[float, Field(ge=1)] = 300.0
+    trackers: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
 
 
 class Recipe(Section):

@@ -18,6 +18,7 @@ from llm_rl.policy.description import ModelDescription, describe_model, room_for
 from llm_rl.policy.lora import adapter_settings
 from llm_rl.records import Prompt
 from llm_rl.rewards import build_rewards
+from llm_rl.runs.trackers import check_trackers
 from llm_rl.scoring import Grader
 
 Rows = Iterable[Mapping[str, Any]]
@@ -89,6 +90,7 @@ def prepare_job(
         raise InputError("rewards= takes functions, such as reward_models.math_reward. Others go in the recipe.")
     if trains and dataset is None and not data.train:
         raise InputError("The recipe needs data.train: a data file, a hub dataset, or arithmetic.")
+    check_trackers(recipe)
     built = build_rewards(rewards or recipe.rewards, recipe.sampling.max_new_tokens)
     if recipe.sampling.drop_flat not in (None, *(names := [reward.name for reward in built])):
         raise InputError(f"sampling.drop_flat must name one of the run's rewards: {', '.join(names)}.")

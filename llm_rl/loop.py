@@ -25,6 +25,7 @@ from llm_rl.runs.checkpoints import Progress, keep_newest, resume_point, state_r
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.result import TrainingResult, read_result
 from llm_rl.runs.rows import rollout_rows, training_summary
+from llm_rl.runs.trackers import Trackers
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.gap import check_sampler_gap
 from llm_rl.server_feed import ServerFeed
@@ -56,7 +57,7 @@ def run_job(job: Job) -> TrainingResult:
             if progress.step:
                 learner.restore(state_reader(folder.checkpoint_path(progress.step)), progress.optimizer_steps)
                 learner.coefficients |= progress.coefficients
-        ranks.on_main(lambda: folder.begin(job.recipe, identity, progress.step))
+        ranks.on_main(lambda: folder.begin(job.recipe, identity, progress.step, last_step))
         log.info(
             "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
             "Resuming with" if progress.step else "Training", min(progress.step + 1, last_step), last_step,
@@ -65,8 +66,9 @@ def run_job(job: Job) -> TrainingResult:
         )  # fmt: skip
         feed = (ServerFeed if backend == "server" else Feed)(job, ranks, sampler, policy.weights, progress)
         display = stack.enter_context(ProgressDisplay(progress.step, last_step, visible=ranks.is_main))
+        trackers = stack.enter_context(closing(Trackers(recipe, folder, progress.step, ranks.is_main)))
         with interrupts.deferring_signals():
-            Loop(job, ranks, folder, learner, feed, display, progress).run(evaluated)
+            Loop(job, ranks, folder, learner, feed, display, trackers, progress).run(evaluated)
         return ranks.on_main(lambda: read_result(folder))
 
 
@@ -79,10 +81,11 @@ class Loop:
         learner: Learner,
         feed: Feed,
         display: ProgressDisplay,
+        trackers: Trackers,
         progress: Progress,
     ) -> None:
         self.job, self.recipe, self.ranks, self.folder = job, job.recipe, ranks, folder
-        self.learner, self.feed, self.display, self.health = learner, feed, display, Health()
+        self.learner, self.feed, self.display, self.trackers, self.health = learner, feed, display, trackers, Health()
         self.progress, self.saved_step, self.saved_at = progress, progress.step, time.monotonic()
 
     @property
@@ -134,11 +137,14 @@ class Loop:
             self.folder.write_rollouts(f"step-{step}", rollout_rows(batch.groups, by_group))
             row["step_seconds"] = sync_seconds + time.perf_counter() - started
             self.folder.append("metrics", row)
+            self.trackers.log(row)
             return row
 
         row = self.ranks.on_main(write)
         prompts_seen, unfinished = self.feed.position
-        self.progress = Progress(step, prompts_seen, self.learner.optimizer_steps, unfinished, self.learner.coefficients)
+        self.progress = Progress(
+            step, prompts_seen, self.learner.optimizer_steps, unfinished, self.learner.coefficients
+        )
         self.display.show_step(row, max(step, self.last_step))
         return row
 
@@ -150,6 +156,7 @@ class Loop:
         def write() -> None:
             self.folder.write_rollouts(f"eval-{step}", rollout_rows(groups))
             self.folder.append("eval", row)
+            self.trackers.log(row, "eval/")
 
         self.ranks.on_main(write)
         self.display.show_evaluation(row)

@@ -19,11 +19,14 @@ RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 MAX_RECIPE_BYTES = 1 << 20
 
 
-def shipped_recipes() -> dict[str, Path]:
+def shipped_folder(name: str) -> Path:
+    """The wheel carries it inside the package; a checkout keeps it beside it."""
     package = Path(__file__).parent
-    # The wheel carries the recipes inside the package; a checkout keeps them beside it.
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("recipes").glob("*.yaml"))}
 
 
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:

@@ -65,5 +65,7 @@ def _function(config: RewardConfig, max_new_tokens: int) -> reward_models.Reward
             return reward_models.LengthPenalty(free_tokens, max_new_tokens)
         case "model":
             return reward_models.LearnedReward(config.name, config.label)
+        case "string_check":
+            return reward_models.StringCheck(config.input, config.reference, config.operation)
         case "python":
             return load_function(config.function)

@@ -10,7 +10,7 @@ from typing import Any
 from llm_rl.errors import briefly
 from llm_rl.records import Completion, Group, Prompt, Row, ScoredGroup
 from llm_rl.rewards import Reward
-from reward_models import RewardError
+from reward_models import RewardError, StringCheck
 from reward_models.functions import accepted_arguments, as_messages, call_reward
 from reward_models.reasoning import REASONING_TAG, outside_reasoning
 
@@ -44,6 +44,9 @@ class Grader:
 
     def check_signatures(self, prompt: Prompt) -> None:
         for reward in self.rewards:
+            if isinstance(reward.function, StringCheck) and (missing := reward.function.columns - {*self.column_names}):
+                columns = ", ".join(self.column_names)
+                raise RewardError(f"string_check reads item.{min(missing)}, but the data's columns are: {columns}.")
             offered = self._arguments(reward, [_Reply(prompt, Completion([], [], False), "")], None)
             accepted_arguments(reward.function, reward.name, offered)
 

@@ -5,6 +5,7 @@ from reward_models.functions import RewardError, RewardFunction
 from reward_models.learned import LearnedReward
 from reward_models.math_answers import MathReward, Verdict, gold_answer, grade, math_reward
 from reward_models.shaping import FormatReward, LengthPenalty
+from reward_models.string_check import StringCheck
 
 __all__ = [
     "Format",
@@ -14,6 +15,7 @@ __all__ = [
     "MathReward",
     "RewardError",
     "RewardFunction",
+    "StringCheck",
     "Verdict",
     "gold_answer",
     "grade",

@@ -241,3 +241,19 @@ def test_other_architectures_train_save_and_resume(recipe, model_folder, archite
     assert result.metrics[1]["sampler_gap"] < 1e-4 < result.metrics[1]["kl"]
     saved = AutoModelForCausalLM.from_pretrained(result.checkpoint)
     assert all(torch.equal(saved.get_parameter(name), value) for name, value in masters(result).items())
+
+
+def test_tensorboard_gets_each_step_once_across_a_resume(recipe):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    llm_rl.train(recipe, ["run.trackers=tensorboard", "run.steps=3"])
+    shutil.rmtree(Path(recipe.run.dir, "checkpoints", "step-3"))
+    result = llm_rl.train(recipe, ["run.trackers=[tensorboard]"])
+    events = EventAccumulator(str(result.run_dir / "tensorboard")).Reload()
+    for tag, rows in {"reward": result.metrics, "eval/reward": result.evaluations}.items():
+        assert [(e.step, e.value) for e in events.Scalars(tag)] == [
+            (r["step"], pytest.approx(r["reward"])) for r in rows
+        ]
+    for name, cause in {"wandb": "not installed", "board": "Choose from"}.items():
+        with pytest.raises(llm_rl.InputError, match=cause):
+            llm_rl.train(recipe, [f"run.trackers={name}"])

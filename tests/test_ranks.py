@@ -46,7 +46,7 @@ def assert_like(together, alone):
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        ("zero2", ["sampling.backend=vllm"]),
+        ("zero2", ["sampling.backend=vllm", "run.trackers=tensorboard"]),
         ("zero3", ["sampling.backend=vllm", LORA]),
         ("zero3", ["sampling.backend=vllm", "sampling.tensor_parallel=2"]),
         ("zero3-offload", [LORA, "memory.activation_checkpointing=true"]),

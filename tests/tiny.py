@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from llm_rl import train
 from llm_rl.learner.engine import STATE_KINDS
-from llm_rl.learner.update import Learner
+from llm_rl.learner.methods import choose_learner
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
 from llm_rl.ranks import Ranks
@@ -44,6 +44,16 @@ ARCHITECTURES = {
     "gpt_neox": {},
     "granite": {"logits_scaling": 4.0},
 }
+
+
+FIRST_ORDER = [
+    *(f"loss: {{type: {name}}}" for name in ("clip", "plain_clip", "spo", "cispo", "gspo", "adaptive_kl", "tv")),
+    "loss: {type: python, function: 'tests.tiny:soft_clip'}",
+]
+
+
+def soft_clip(log_ratio, advantages):
+    return 0.2 * (log_ratio / 0.2).tanh() * advantages
 
 
 def make_model(architecture, **overrides):
@@ -115,7 +125,7 @@ def policy_for(recipe, ranks=CPU):
 
 def learner_for(model, *overrides, ranks=CPU):
     recipe = recipe_for(model, *overrides)
-    return Learner(policy_for(recipe, ranks), recipe, ranks)
+    return choose_learner(recipe, ranks)(policy_for(recipe, ranks), recipe, ranks)
 
 
 def load_naive(folder):
@@ -214,6 +224,7 @@ def small_update_error(folder, ranks):
 def restored(source, target):
     state = {kind: snapshot(source, kind) for kind in STATE_KINDS}
     target.restore(lambda kind, name: state[kind][name], source.optimizer_steps)
+    target.coefficients = source.coefficients
     return target
 
 

@@ -18,7 +18,7 @@ from llm_rl.records import Row
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _KINDS = "a .jsonl, .json, .csv, .tsv or .parquet file"
 
-_BENCHMARKS = {
+BENCHMARKS = {
     "gsm8k": Source(name="openai/gsm8k", config="main"),
     "math500": Source(name="HuggingFaceH4/MATH-500", split="test"),
     "aime2024": Source(name="HuggingFaceH4/aime_2024", split="train"),  # its only split
@@ -89,7 +89,7 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
 def _as_benchmark(source: Source) -> Source:
     """MATH-500 and aime24 are names too."""
     name = re.sub(r"^aime(?=\d\d$)", "aime20", re.sub(r"[-_ ]", "", source.name.lower()))
-    if not (known := _BENCHMARKS.get(name)):
+    if not (known := BENCHMARKS.get(name)):
         return source
     return Source(name=known.name, config=source.config or known.config, split=source.split or known.split)
 

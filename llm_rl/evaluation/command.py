@@ -121,7 +121,9 @@ def _result(target: Target, data: str, job: Job, engine: Engine, groups: list[Sc
     Health().report_reward_errors(groups)
     recipe, summary = job.recipe, evaluation_summary(groups, job.grader.main_reward)
     if summary["pass@1"] is None:
-        raise InputError(f"The reward '{job.grader.main_reward}' scored no reply on {data}. Fix it, and run this again.")
+        raise InputError(
+            f"The reward '{job.grader.main_reward}' scored no reply on {data}. Fix it, and run this again."
+        )
     settings = {
         "model": target.model,
         "backend": engine.backend,

@@ -27,7 +27,9 @@ def draw(results: Sequence[Row], path: Path) -> None:
                 lines.append(axes.axhline(rows[0]["pass@1"], color=colour, linestyle="--"))
                 axes.axhspan(*rows[0]["interval"], color=colour, alpha=0.12, linewidth=0)
                 continue
-            steps, scores, lows, highs = zip(*sorted((r["step"], r["pass@1"], *r["interval"]) for r in rows), strict=True)
+            steps, scores, lows, highs = zip(
+                *sorted((r["step"], r["pass@1"], *r["interval"]) for r in rows), strict=True
+            )
             lines += axes.plot(steps, scores, "o-", color=colour)
             axes.fill_between(steps, lows, highs, color=colour, alpha=0.18)
         axes.set(title=data, xlabel="step", ylabel="pass@1, with its 95% interval", ylim=(0, None))

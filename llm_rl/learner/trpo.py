@@ -96,9 +96,7 @@ class TrpoLearner(Learner):
 
     def _gradient(self, value: Tensor, create_graph: bool = False, retain_graph: bool | None = None) -> Tensor:
         parameters = list(self._parameters.values())
-        return _flat(
-            torch.autograd.grad(value, parameters, None, retain_graph, create_graph, materialize_grads=True)
-        )
+        return _flat(torch.autograd.grad(value, parameters, None, retain_graph, create_graph, materialize_grads=True))
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:

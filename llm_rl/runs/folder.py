@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,9 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int) -> None:
+    def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int, last_step: int) -> None:
         """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
-        self._write_manifest(identity, has_saved=step > 0)
+        self._write_manifest({"has_saved": step > 0, "last_step": last_step, "identity": identity})
         replace_text(self.path / "recipe.yaml", recipe_text(recipe))
         kept = range(step + 1 if step else 0)
         for name in ("metrics", "eval"):
@@ -58,7 +59,7 @@ class RunFolder:
 
     def mark_saved(self) -> None:
         """From now on, a folder without checkpoints means that they were moved, and is no reason to start over."""
-        self._write_manifest(self.identity(), has_saved=True)
+        self._write_manifest(self._manifest() | {"has_saved": True})
 
     def append(self, name: str, row: Row) -> None:
         path = self.path / f"{name}.jsonl"
@@ -89,6 +90,12 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         return self._manifest()["identity"]
 
+    def last_step(self) -> int | None:
+        """As planned when the run last started, if that can be read."""
+        with suppress(InputError, OSError):
+            return self._manifest().get("last_step")
+        return None
+
     def _manifest(self) -> dict[str, Any]:
         try:
             stored = json.loads((self.path / _MANIFEST).read_bytes())
@@ -99,8 +106,8 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
         return stored
 
-    def _write_manifest(self, identity: Mapping[str, Any], has_saved: bool) -> None:
-        manifest = {"format": FORMAT_VERSION, "has_saved": has_saved, "identity": identity}
+    def _write_manifest(self, fields: Row) -> None:
+        manifest = {"format": FORMAT_VERSION} | fields
         replace_text(self.path / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
     def check(self, identity: Mapping[str, Any]) -> None:

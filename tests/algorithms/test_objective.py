@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from llm_rl.algorithms.kl import kl_estimate, kl_penalty
 from llm_rl.algorithms.objective import token_objective
 from llm_rl.algorithms.surrogates import surrogate
-from llm_rl.config import AlgorithmConfig, ClipLoss, SpoLoss
+from llm_rl.config import AdaptiveKlLoss, AlgorithmConfig, CispoLoss, ClipLoss, GspoLoss, PlainClipLoss, SpoLoss, TvLoss
 
 LOSSES = [ClipLoss(), ClipLoss(dual_clip=None), SpoLoss(), SpoLoss(cap=None)]
+LOSSES += [PlainClipLoss(), CispoLoss(), GspoLoss(), AdaptiveKlLoss(), TvLoss()]
 ratios = st.floats(0.01, 50)
 nonzero = st.floats(0.01, 5) | st.floats(-5, -0.01)
 
@@ -60,7 +61,8 @@ def test_extreme_log_ratios_give_finite_gradients(loss):
     extremes = torch.tensor([0.0, -200.0])
     policy, old, sampler, reference, advantages = torch.cartesian_prod(*[extremes] * 4, torch.tensor([-2.0, 0, 2])).T
     policy = policy.clone().requires_grad_()
-    objective = token_objective(policy, old, sampler, reference, advantages, AlgorithmConfig(loss=loss))
+    config, lengths = AlgorithmConfig(loss=loss, entropy_bonus=0.1), torch.full((24,), 2)
+    objective = token_objective(policy, old, sampler, reference, advantages, lengths, config)
     assert torch.autograd.grad(objective.sum(), policy)[0].square().sum().isfinite()
     assert kl_estimate(policy, old, reference).isfinite().all()
 
@@ -81,5 +83,42 @@ def test_the_kl_penalty_has_the_enumerated_gradient_and_the_estimate_its_value(s
 def test_the_samplers_difference_is_a_capped_weight_and_not_a_ratio(old_over_sampler, weight):
     policy = torch.tensor([-3.0], requires_grad=True)
     old = policy.detach()
-    objective = token_objective(policy, old, old - math.log(old_over_sampler), None, torch.ones(1), AlgorithmConfig())
+    sampler, ones = old - math.log(old_over_sampler), torch.ones(1)
+    objective = token_objective(policy, old, sampler, None, ones, ones.long(), AlgorithmConfig())
     assert torch.autograd.grad(objective, policy)[0].item() == pytest.approx(weight)
+
+
+@given(ratios, nonzero)
+def test_the_other_surrogates_are_their_formulas(ratio, advantage):
+    clipped, plain = min(max(ratio, 0.8), 1.2), ratio * advantage
+    expected = {
+        PlainClipLoss(): clipped * advantage,
+        AdaptiveKlLoss(coef=3): plain - 3 * (ratio - 1 - math.log(ratio)),
+        TvLoss(coef=3): plain - 3 * abs(ratio - 1) / 2,
+    }
+    assert {loss: value_and_slope(loss, ratio, advantage)[0] for loss in expected} == pytest.approx(expected, abs=1e-9)
+    assert value_and_slope(CispoLoss(), ratio, advantage)[1] == pytest.approx(clipped * advantage)
+
+
+@pytest.mark.parametrize("loss", [AdaptiveKlLoss(), TvLoss()])
+def test_a_penalty_pulls_back_from_any_ratio(loss):
+    assert value_and_slope(loss, math.exp(200), 1.0)[1] < 0 < value_and_slope(loss, 0.01, 0.0)[1]
+
+
+@given(st.integers(0, 10_000))
+def test_the_mean_tv_penalty_under_old_is_the_total_variation_distance(seed):
+    old, new = (4 * torch.rand(2, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))).softmax(1)
+    penalties = -surrogate((new / old).log(), torch.zeros(6), TvLoss())
+    torch.testing.assert_close(old @ penalties, (new - old).relu().sum())
+
+
+@given(st.integers(0, 10_000), st.lists(st.integers(1, 5), min_size=1, max_size=6))
+def test_gspo_is_clip_on_each_completions_ratio(seed, lengths):
+    generator, counts = torch.Generator().manual_seed(seed), torch.tensor(lengths)
+    policy = (0.4 * torch.randn(sum(lengths), generator=generator)).requires_grad_()
+    advantages, old = torch.randn(len(lengths), generator=generator), torch.zeros(sum(lengths))
+    config = AlgorithmConfig(loss=GspoLoss(epsilon=0.2))
+    actual = token_objective(policy, old, old, None, advantages.repeat_interleave(counts), counts, config).sum()
+    means = torch.stack([part.mean() for part in policy.split(lengths)])
+    expected = surrogate(means, advantages, ClipLoss()) @ counts.float()
+    torch.testing.assert_close(*((value, torch.autograd.grad(value, policy)[0]) for value in (actual, expected)))

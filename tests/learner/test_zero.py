@@ -80,6 +80,15 @@ def test_small_updates_survive_bf16_and_a_restore(run_ranks, where, mode):
 
 
 @DEEPSPEED
+@pytest.mark.parametrize("mode", ["2", "3"])
+def test_every_first_order_method_matches_one_process_and_is_restored_exactly(run_ranks, mode):
+    for results in run_ranks("cpu", 2):
+        errors = results[mode]["methods"]
+        assert len(errors) == 10
+        assert all(alone < 2e-3 and restored == 0 for alone, restored in errors.values()), errors
+
+
+@DEEPSPEED
 def test_zero3_never_holds_the_whole_model(run_ranks):
     assert all(0 < results["3"]["most gathered"] < 0.2 for results in run_ranks("cpu", 2))
 

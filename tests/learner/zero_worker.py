@@ -103,6 +103,21 @@ def moments_after_a_restore(ranks, folder, settings, rollouts):
     return [moment.norm().item() for _, moment in learner.state("exp_avg")]
 
 
+def method_errors(ranks, folder, method, lora="null"):
+    """After several updates: against one process, and with a restore between them against none."""
+    settings = SMALL, f"algorithm={{{method}, kl: {{target: 0.01}}, entropy_bonus: 0.01, minibatches: 2}}"
+    settings += (f"model.lora={lora}",)
+    rollouts = [replace(r, reward=r.advantages[0]) for r in tiny.make_rollouts(tiny.load_naive(folder), UNEVEN)]
+    alone, sharded = tiny.learner_for(folder, *settings), tiny.learner_for(folder, *settings, ranks=ranks)
+    for learner in (alone, sharded):
+        learner.update(rollouts, lr=1e-4)
+    resumed = tiny.restored(sharded, tiny.learner_for(folder, *settings, ranks=ranks))
+    for learner in (alone, sharded, resumed):
+        learner.update(rollouts, lr=1e-4)
+    alone, sharded, resumed = (tiny.snapshot(learner, "exp_avg") for learner in (alone, sharded, resumed))
+    return [tiny.relative_error(sharded, alone), tiny.relative_error(resumed, sharded)]
+
+
 def most_gathered(ranks, folder):
     """The largest share of the weights that is whole at once: after loading, and while they are streamed."""
     policy, largest = tiny.policy_for(tiny.recipe_for(folder), ranks), 0
@@ -128,6 +143,10 @@ def measure(ranks, folders):
         results[f"non-finite/{dtype}"] = non_finite_step_changes(ranks, tied, dtype)
     if ranks.size < 3:
         results["small updates"] = tiny.small_update_error(tied, ranks)
+    if ranks.size < 3 and ranks.sharding in (MODES["2"], MODES["3"]):
+        critic = "advantage: {type: gae}"
+        results["methods"] = {method: method_errors(ranks, tied, method) for method in (*tiny.FIRST_ORDER, critic)}
+        results["methods"]["critic with lora"] = method_errors(ranks, tied, critic, "{rank: 4}")
     if ranks.sharding.stage == 3:
         results["most gathered"] = most_gathered(ranks, tied)
     return results

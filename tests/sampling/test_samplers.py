@@ -16,6 +16,8 @@ from llm_rl.recipe import load_recipe
 from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
 from llm_rl.sampling import vllm_engine
 from llm_rl.sampling.backends import choose_backend, start_sampler
+from llm_rl.sampling.decoders import run_prompts
+from llm_rl.sampling.prepacked import prepacked
 from llm_rl.sampling.protocol import Request, derive_seed
 from tests import tiny
 from tests.servers import Server
@@ -254,3 +256,19 @@ def test_an_adapter_that_vllm_accepts_and_does_not_apply_is_an_error(llama):
         misnamed = [(name.replace("layers.1", "blocks.1"), tensor) for name, tensor in rig.policy.weights()]
         with pytest.raises(TrainingError, match="of the adapter's"):
             rig.sampler.load_weights(misnamed, 1)
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
+def test_prepacked_layers_give_the_plain_logits_and_leave_no_trace(model_folder, lora):
+    policy = tiny.policy_for(tiny.recipe_for(model_folder("qwen2"), "model.dtype=bfloat16", f"model.lora={lora}"))
+    tiny.shake(policy, 0.01)
+
+    @torch.no_grad()
+    def logits():
+        return run_prompts(policy.scorer, PROMPTS, lambda *_: None)
+
+    expected = logits()
+    with prepacked(policy.model):
+        assert tiny.relative_error(logits(), expected) < 0.02
+    tiny.shake(policy)
+    assert tiny.relative_error(logits(), expected) > 0.1

@@ -1,0 +1,70 @@
+"""`llm-rl eval` with each sampler, and vLLM's own `generate` on the same prompts.
+
+    .venv-vllm/bin/python -m benchmarks.evaluation GSM8K_TEST.jsonl
+
+Each is timed in a fresh process, with its loading and start-up.
+"""
+
+import argparse
+import json
+import time
+from functools import partial
+from typing import Any
+
+import llm_rl
+from benchmarks.isolation import in_fresh_process
+from llm_rl.evaluation.comparisons import paired
+from llm_rl.evaluation.held_out import evaluation_requests, rates_by_problem
+from llm_rl.job import prepare_job
+from llm_rl.policy.description import compute_dtype
+from llm_rl.ranks import Ranks
+from llm_rl.recipe import load_recipe
+from llm_rl.records import Row
+from llm_rl.sampling import vllm_engine, vllm_settings
+
+MODEL, PROBLEMS, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 200, 256
+
+
+def evaluate(data: str, backend: str) -> Row:
+    started, overrides = time.perf_counter(), [f"sampling.backend={backend}"]
+    (row,) = llm_rl.evaluate(MODEL, data, limit=PROBLEMS, max_new_tokens=TOKENS, overrides=overrides).results
+    return row | {"seconds": time.perf_counter() - started}
+
+
+def generate(data: str) -> Row:
+    """Reading and tokenising the prompts is off the clock, and nothing is decoded or graded."""
+    sampling = {"prompts_per_step": 32, "group_size": 2, "max_new_tokens": TOKENS}
+    settings = {"model": {"name": MODEL}, "data": {"eval": data}, "evaluation": {"limit": PROBLEMS}}
+    recipe, ranks = load_recipe(settings | {"sampling": sampling}), Ranks.join()
+    job = prepare_job(recipe, trains=False)
+    requests = evaluation_requests(job.eval_prompts, recipe)
+    arguments: dict[str, Any] = {"max_model_len": job.longest_rollout, "skip_tokenizer_init": True}
+    if ranks.device.type == "cpu":  # without these it is slower
+        arguments |= vllm_settings.cpu_arguments(recipe, job.model, ranks, job.longest_rollout) | {"max_num_seqs": 64}
+    started = time.perf_counter()
+    vllm_engine.prepare_environment()
+    import vllm
+
+    engine = vllm.LLM(MODEL, dtype=compute_dtype(recipe.model, ranks.device), **arguments)
+    stop = sorted(job.model.stop_ids)
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=TOKENS, stop_token_ids=stop, detokenize=False)
+    outputs = engine.generate([{"prompt_token_ids": r.prompt.token_ids} for r in requests], greedy, use_tqdm=False)
+    tokens = sum(len(output.outputs[0].token_ids) for output in outputs)
+    return {"seconds": round(time.perf_counter() - started, 1), "completion_tokens": tokens}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="a JSON Lines file of GSM8K problems")
+    data, rates = parser.parse_args().data, []
+    print(json.dumps({"row": "generate"} | in_fresh_process(partial(generate, data))), flush=True)
+    for backend in ("vllm", "embedded"):
+        row = in_fresh_process(partial(evaluate, data, backend))
+        rates.append(rates_by_problem(row["replies"], row["main_reward"]))
+        keys = ("seconds", "completion_tokens", "problems", "pass@1", "interval", "truncated")
+        print(json.dumps({"row": backend} | {key: row[key] for key in keys}), flush=True)
+    print(json.dumps({"row": "vllm against embedded"} | paired(rates[0], rates[1])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""What the operator decides: where the service keeps things, what it offers, and what jobs run on."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_rl.errors import InputError
+from llm_rl.recipe import load_recipe, shipped_folder, shipped_recipes
+
+
+@dataclass(frozen=True)
+class Host:
+    folder: Path
+    models: dict[str, str]
+    """From the name that a job gives to `model.name`."""
+    rewards: dict[str, str]
+    """From the name that a job gives to a Python function."""
+    device_sets: list[str]
+    """One job runs on each. The empty string stands for whatever the service itself sees."""
+    launch: Path | None
+    run_folders: list[Path]
+
+    @classmethod
+    def of(
+        cls,
+        folder: str,
+        models: Sequence[str] = (),
+        rewards: Sequence[str] = (),
+        devices: Sequence[str] = (),
+        launch: str | None = None,
+        runs: Sequence[str] = (),
+    ) -> "Host":
+        numbers = [number for each in devices for number in each.split(",")]
+        if len(set(numbers)) < len(numbers) or not all(re.fullmatch(r"[\w-]+", number) for number in numbers):
+            raise InputError("--devices takes sets of GPUs that do not overlap, such as: --devices 0,1 2,3")
+        for name in runs:
+            if not Path(name).expanduser().is_dir():
+                raise InputError(f"There is no folder {name}. Correct --runs.")
+        shipped = [load_recipe(name).model.name for name in shipped_recipes()]
+        launch = launch or ("zero2" if len(numbers) > len(devices) else None)
+        return cls(
+            _absolute(folder),
+            dict(map(_model, models or shipped)),
+            dict(map(_reward, rewards)),
+            list(devices) or [""],
+            _launch_config(launch) if launch else None,
+            [_absolute(name) for name in runs or ["runs"]],
+        )
+
+    @property
+    def has_gpu(self) -> bool:
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") and not any(self.device_sets)
+        return shutil.which("nvidia-smi") is not None and not is_hidden
+
+    def job_folder(self, job_id: str) -> Path:
+        return self.folder / "jobs" / job_id
+
+    def launch_options(self, devices: str) -> list[str]:
+        """As both `accelerate launch` and `llm-rl check` take them."""
+        count = ["--num_processes", str(devices.count(",") + 1)] if devices else []
+        return ["--config_file", str(self.launch), *count] if self.launch else []
+
+    def command(self, devices: str, port: int) -> list[str]:
+        """`llm-rl`, on these devices."""
+        launcher = ["-m", "accelerate.commands.launch", *self.launch_options(devices), "--main_process_port", str(port)]
+        return [sys.executable, *(launcher if self.launch else ()), "-m", "llm_rl"]
+
+
+def _absolute(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
+def _model(offer: str) -> tuple[str, str]:
+    name, _, place = offer.partition("=")
+    place = place or name
+    if _absolute(place).is_dir():
+        return name, str(_absolute(place))
+    if place.startswith((".", "/", "~")):
+        raise InputError(f"There is no model folder {place}. Correct --model.")
+    return name, place
+
+
+def _reward(offer: str) -> tuple[str, str]:
+    name, _, reference = offer.rpartition("=")
+    location, _, function = reference.rpartition(":")
+    if not location or not function or (location.endswith(".py") and not _absolute(location).is_file()):
+        raise InputError(f"--reward takes [NAME=]file.py:function, of a file that exists, or a module's (got {offer}).")
+    return name or function, f"{_absolute(location) if location.endswith('.py') else location}:{function}"
+
+
+def _launch_config(name: str) -> Path:
+    for path in (_absolute(name), shipped_folder("launch") / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    raise InputError(f"There is no launch config {name}. Give --launch a file, or a shipped one's name such as zero2.")

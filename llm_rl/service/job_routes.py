@@ -1,0 +1,130 @@
+"""/v1/fine_tuning/jobs, /v1/evaluations and /v1/models."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import FileResponse
+
+from llm_rl.recipe import shipped_recipes
+from llm_rl.records import Row
+from llm_rl.service.file_routes import download
+from llm_rl.service.host import Host
+from llm_rl.service.queue import Queue
+from llm_rl.service.refusals import Refusal
+from llm_rl.service.requests import EvaluationRequest, FineTuningRequest, Paging
+from llm_rl.service.results import checkpoints_of
+from llm_rl.service.store import UNFINISHED, Store, listing
+from llm_rl.service.submitting import evaluation_job, fine_tuning_job
+
+Page = Annotated[Paging, Query()]
+
+_MAX_FILTERS = 16
+
+
+def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
+    router = APIRouter(prefix="/v1/fine_tuning/jobs", tags=["Fine-tuning"])
+
+    @router.post("")
+    def create_job(request: FineTuningRequest) -> Row:
+        job, files = fine_tuning_job(request, host, store)
+        queue.submit(job, files)
+        return job.shown
+
+    @router.get("")
+    def list_jobs(
+        request: Request, after: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 20
+    ) -> Row:
+        """Newest first. `metadata[KEY]=VALUE` filters them, and `metadata=null` gives those without any."""
+        having: list[tuple[str, str, str | None]] = []
+        for key, value in request.query_params.items():
+            if (match := re.fullmatch(r"metadata\[(.*)\]", key)) and len(having) < _MAX_FILTERS:
+                having.append(("$.metadata", match[1], value))
+            elif (key, value) == ("metadata", "null"):
+                having.append(("$", "metadata", None))
+            elif key not in ("after", "limit"):
+                raise Refusal(400, f"{key[:100]} is not supported here.", key[:100])
+        return store.page("fine_tuning.job", after, limit, having=having)
+
+    @router.get("/{job_id}")
+    def retrieve_job(job_id: str) -> Row:
+        return store.get("fine_tuning.job", job_id).shown
+
+    @router.get("/{job_id}/events")
+    def list_events(job_id: str, page: Page) -> Row:
+        """Newest first."""
+        return store.page("fine_tuning.job.event", page.after, page.limit, store.get("fine_tuning.job", job_id).id)
+
+    @router.get("/{job_id}/checkpoints")
+    def list_checkpoints(job_id: str, page: Page) -> Row:
+        """Newest first. A checkpoint's name can be the model of another job, or the target of an evaluation."""
+        checkpoints = checkpoints_of(store.get("fine_tuning.job", job_id), host)
+        ids = [None, *(checkpoint["id"] for checkpoint in checkpoints)]
+        if page.after not in ids:
+            raise Refusal(400, "after must be the id of one of this job's checkpoints.", "after")
+        return listing(checkpoints[ids.index(page.after) :], page.limit)
+
+    @router.get("/{job_id}/model", response_class=FileResponse)
+    def download_model(job_id: str) -> FileResponse:
+        """A tar of the exported model. It is also the job's one result file."""
+        job = store.get("fine_tuning.job", job_id).shown
+        if not job["result_files"]:
+            raise Refusal(409, f"Only a job that has succeeded has a model. This one's status is {job['status']}.")
+        return download(store.get("file", job["result_files"][0]), host)
+
+    @router.post("/{job_id}/cancel")
+    def cancel_job(job_id: str) -> Row:
+        """Ends its processes at once. Its checkpoints stay."""
+        return queue.change(store.get("fine_tuning.job", job_id), "cancelled", UNFINISHED).shown
+
+    @router.post("/{job_id}/pause")
+    def pause_job(job_id: str) -> Row:
+        """It saves its last whole step, and gives its devices to the next job."""
+        return queue.change(store.get("fine_tuning.job", job_id), "paused", ("queued", "running")).shown
+
+    @router.post("/{job_id}/resume")
+    def resume_job(job_id: str) -> Row:
+        """It takes its old place in the queue."""
+        return queue.change(store.get("fine_tuning.job", job_id), "queued", ("paused",)).shown
+
+    return router
+
+
+def evaluation_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
+    router = APIRouter(prefix="/v1/evaluations", tags=["Evaluations"])
+
+    @router.post("")
+    def create_evaluation(request: EvaluationRequest) -> Row:
+        """Queues `llm-rl eval`. When it succeeds, it has results, comparisons, and a file with every reply."""
+        queue.submit(job := evaluation_job(request, host, store), {})
+        return job.shown
+
+    @router.get("")
+    def list_evaluations(page: Page) -> Row:
+        return store.page("evaluation.job", page.after, page.limit)
+
+    @router.get("/{job_id}")
+    def retrieve_evaluation(job_id: str) -> Row:
+        return store.get("evaluation.job", job_id).shown
+
+    @router.post("/{job_id}/cancel")
+    def cancel_evaluation(job_id: str) -> Row:
+        return queue.change(store.get("evaluation.job", job_id), "cancelled", UNFINISHED).shown
+
+    return router
+
+
+def offer_routes(host: Host) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["Offers"])
+
+    @router.get("/models")
+    def list_models() -> Row:
+        models = [{"id": name, "object": "model", "created": 0, "owned_by": "llm-rl"} for name in host.models]
+        return {"object": "list", "data": models}
+
+    @router.get("/offers")
+    def list_offers() -> Row:
+        """The models, recipes and Python rewards that a job may name."""
+        return {"models": list(host.models), "recipes": list(shipped_recipes()), "rewards": list(host.rewards)}
+
+    return router

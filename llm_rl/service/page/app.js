@@ -1,0 +1,115 @@
+import { charts } from "./charts.js";
+import { api, byId, drawIfChanged, element, say } from "./common.js";
+import { askForJob } from "./new-job.js";
+import { showRollouts } from "./rollouts.js";
+
+const POLL_MILLISECONDS = 1500;
+const COLOURS = ["#3b6fe8", "#e07b1a", "#1d9e6b", "#c94a9c", "#8a63d9", "#16a0b5", "#b39a14", "#d9503f"];
+const ACTIONS = { queued: ["pause", "cancel"], running: ["pause", "cancel"], paused: ["resume", "cancel"] };
+
+let newest = 0;
+let runs = [];
+
+// The address holds the open run and then the overlaid ones, so that a view can be shared.
+const chosen = () => location.hash.slice(1).split(",").filter((id) => runs.some((run) => run.id === id));
+const complain = (error) => say(byId("trouble"), error.message);
+
+async function refresh() {
+  const turn = ++newest;
+  const listed = (await api("runs")).data;
+  if (turn !== newest) return;
+  runs = listed;
+  if (!chosen().length && runs.length) history.replaceState(null, "", `#${runs[0].id}`);
+  showList();
+  const shown = await Promise.all(
+    chosen().map(async (id, number) => ({
+      ...runs.find((run) => run.id === id),
+      ...(await api(`runs/${id}`)),
+      colour: COLOURS[number % COLOURS.length],
+    })),
+  );
+  if (turn !== newest) return;
+  say(byId("trouble"), null);
+  byId("welcome").hidden = runs.length > 0;
+  byId("run").hidden = !shown.length;
+  if (shown.length) showRuns(shown);
+}
+
+function ago(time) {
+  const seconds = Date.now() / 1000 - time;
+  const unit = [[86400, "d"], [3600, "h"], [60, "min"]].find(([length]) => seconds >= length);
+  return unit ? `${Math.floor(seconds / unit[0])} ${unit[1]} ago` : "just now";
+}
+
+function showList() {
+  const ids = chosen();
+  const wanted = byId("search").value.toLowerCase();
+  const entries = runs
+    .filter((run) => `${run.name} ${run.status ?? ""} ${run.id}`.toLowerCase().includes(wanted))
+    .map((run) => [run.id, run.name, run.status, ago(run.time)]);
+  drawIfChanged(byId("runs"), [entries, ids], () =>
+    entries.map(([id, name, status, age]) => {
+      const tick = element("input", { type: "checkbox", checked: ids.includes(id), ariaLabel: `Overlay ${name}` });
+      tick.style.accentColor = COLOURS[ids.indexOf(id) % COLOURS.length];
+      tick.onchange = () => (location.hash = (tick.checked ? [...ids, id] : ids.filter((each) => each !== id)).join(","));
+      const state = status && element("span", { className: status }, `${status} · `);
+      const link = element("a", { href: `#${id}` }, name, element("small", { className: "dim" }, state, age));
+      return element("div", { className: id === ids[0] ? "entry current" : "entry" }, tick, link);
+    }),
+  );
+}
+
+function showRuns(shown) {
+  const [run] = shown;
+  document.title = `${run.name} · llm-rl`;
+  const steps = run.last_step ? `step ${run.step} of ${run.last_step}` : run.status === "running" && "loading the model";
+  const smoothing = run.steps_a_point > 1 && `each point is the mean of ${run.steps_a_point} steps`;
+  const facts = [run.status, steps, run.model, run.status && run.id, smoothing].filter(Boolean).join(" · ");
+  drawIfChanged(byId("name"), run.name, () => [run.name]);
+  drawIfChanged(byId("facts"), facts, () => [facts]);
+  Object.assign(byId("progress"), { max: run.last_step || 1, value: run.step });
+  drawIfChanged(byId("actions"), [run.id, run.status], () => actions(run));
+  drawIfChanged(byId("findings"), [run.error, run.findings], () => [
+    run.error ? notice("The job failed.", run.error.message, "bad") : "",
+    ...run.findings.map((finding) => notice(finding.problem, finding.advice)),
+  ]);
+  const legend = shown.length > 1 ? shown.map((each) => [each.name, each.colour]) : [];
+  drawIfChanged(byId("legend"), legend, () =>
+    legend.map(([name, colour]) => element("span", {}, element("span", { style: `color: ${colour}` }, "● "), name)),
+  );
+  drawIfChanged(byId("charts"), shown.map((each) => [each.id, each.curves, each.evaluations]), () => charts(shown));
+  showRollouts(run);
+}
+
+function notice(problem, advice, tone = "") {
+  return element("p", { className: `notice ${tone}` }, element("b", {}, problem), ` ${advice}`);
+}
+
+function actions(run) {
+  const job = `fine_tuning/jobs/${run.id}`;
+  if (run.status === "succeeded") return [element("a", { className: "button", href: `v1/${job}/model` }, "Download model")];
+  return (ACTIONS[run.status] ?? []).map((action) => {
+    const onclick = () => {
+      if (action === "cancel" && !confirm(`Cancel ${run.name}? It cannot be resumed.`)) return;
+      api(`${job}/${action}`, { method: "POST" }).then(refresh).catch(complain);
+    };
+    return element("button", { onclick }, action[0].toUpperCase() + action.slice(1));
+  });
+}
+
+async function showRecipe() {
+  if (!byId("recipe").open) return;
+  const text = await api(`runs/${chosen()[0]}/recipe`).catch((error) => error.message);
+  byId("recipe").querySelector("pre").textContent = text;
+}
+
+async function poll() {
+  if (!document.hidden || !newest) await refresh().catch(complain);
+  setTimeout(poll, POLL_MILLISECONDS);
+}
+
+window.onhashchange = () => refresh().then(showRecipe).catch(complain);
+byId("search").oninput = showList;
+byId("recipe").ontoggle = showRecipe;
+byId("new-job").onclick = () => askForJob((job) => (location.hash = job.id)).catch(complain);
+poll();

@@ -1,0 +1,90 @@
+import { api, byId, element, figure } from "./common.js";
+
+const [kind, step, slider, follow, outcome, groups] = ["kind", "step", "step-slider", "follow", "outcome", "groups"].map(byId);
+let run = null;
+let shown = null;
+
+export function showRollouts(summary) {
+  if (summary.id !== run?.id) follow.checked = true;
+  run = summary;
+  update();
+}
+
+function update() {
+  const isHeldOut = kind.value === "eval";
+  const [first, last] = isHeldOut ? [0, run.evaluated_steps.at(-1) ?? -1] : [1, run.step];
+  let wanted = follow.checked ? last : Math.min(Math.max(Math.round(step.valueAsNumber) || 0, first), last);
+  if (isHeldOut) wanted = run.evaluated_steps.findLast((each) => each <= wanted) ?? last;
+  Object.assign(slider, { min: first, max: Math.max(first, last), value: wanted });
+  if (document.activeElement !== step) step.value = last < first ? "" : wanted;
+  const path = last < first ? "" : `runs/${run.id}/rollouts?step=${wanted}&kind=${kind.value}&outcome=${outcome.value}`;
+  if (path === shown) return;
+  shown = path;
+  if (path) load(path, 0);
+  else groups.replaceChildren(note("None yet."));
+}
+
+async function load(path, offset) {
+  const page = await api(`${path}&offset=${offset}`).catch((error) => ({ error }));
+  if (path !== shown) return;
+  if (page.error) {
+    shown = null;
+    return groups.replaceChildren(note(page.error.message));
+  }
+  const next = offset + page.data.length;
+  const more = element("button", {}, `Show more of ${page.total}`);
+  more.onclick = () => {
+    more.remove();
+    load(path, next);
+  };
+  if (!offset) groups.replaceChildren(page.total ? "" : note("No group of this step has that outcome."));
+  groups.append(...page.data.map(group), next < page.total ? more : "");
+}
+
+const note = (text) => element("p", { className: "dim" }, text);
+const tone = (reply) => (reply.reward == null ? "dim" : reply.reward > 0.5 ? "right" : "wrong");
+
+function group({ prompt, answer, replies }) {
+  const turns = typeof prompt === "string" ? [{ content: prompt }] : prompt;
+  const marks = replies.map((each) => element("i", { className: tone(each), title: `reward ${figure(each.reward)}` }));
+  const summary = element(
+    "summary",
+    {},
+    element("span", { className: "question" }, turns.at(-1).content),
+    answer != null && element("span", { className: "dim gold" }, `answer ${answer}`),
+    element("span", { className: "marks" }, ...marks),
+  );
+  const details = element("details", { className: "group" }, summary);
+  summary.onclick = () => {
+    follow.checked = false; // the next step would take the group away from its reader
+    if (details.children.length > 1) return;
+    const text = turns.map((turn) => (turn.role ? `${turn.role}: ${turn.content}` : turn.content)).join("\n\n");
+    details.append(element("pre", { className: "prompt" }, text), element("div", { className: "replies" }, ...replies.map(reply)));
+  };
+  return details;
+}
+
+function reply(row) {
+  const advantage = row.advantage == null ? "" : ` · advantage ${row.advantage > 0 ? "+" : ""}${row.advantage.toFixed(2)}`;
+  const parts = Object.entries(row.rewards).map(([name, score]) => `${name} ${figure(score)}`);
+  const facts = [
+    "extracted" in row && (row.extracted == null ? "no answer" : `extracted ${row.extracted}`),
+    parts.length > 1 && parts.join(", "),
+    `${row.tokens} tokens${row.truncated ? ", cut off" : ""}`,
+  ];
+  return element(
+    "article",
+    { className: `reply ${tone(row)}` },
+    element("p", {}, element("b", {}, `reward ${figure(row.reward)}`), element("span", {}, advantage)),
+    element("p", { className: "dim", title: row.reason ?? "" }, facts.filter(Boolean).join(" · ")),
+    row.error && element("p", { className: "wrong" }, row.error),
+    element("pre", {}, row.completion),
+  );
+}
+
+slider.oninput = step.oninput = (event) => {
+  follow.checked = false;
+  if (event.target === slider) step.value = slider.value;
+  update();
+};
+kind.onchange = outcome.onchange = follow.onchange = update;

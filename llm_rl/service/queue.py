@@ -1,0 +1,213 @@
+"""Starting queued jobs, following them, and settling those that end. All that it knows is in the database."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llm_rl.errors import briefly
+from llm_rl.runs.folder import replace_text
+from llm_rl.runs.following import FollowedLog
+from llm_rl.service.host import Host
+from llm_rl.service.keeper import Keeper
+from llm_rl.service.refusals import Refusal
+from llm_rl.service.results import report_progress, results_of
+from llm_rl.service.store import UNFINISHED, Record, Store
+
+log = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "LLM_RL_API_KEY"
+MAX_UNFINISHED_JOBS = 100
+
+_TICK_SECONDS = 0.25
+_MAX_RESTARTS = 5
+_STOP_SECONDS = 600
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+class Queue:
+    """A job's private `devices` are set from before its process starts until after that has ended."""
+
+    def __init__(self, host: Host, store: Store) -> None:
+        self._host, self._store, self._closing = host, store, threading.Event()
+        self._lock = threading.RLock()
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._logs: dict[str, dict[str, FollowedLog]] = {}
+        self.fault: str | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """At the end, running jobs save and stop. They go on at the next start."""
+        thread = threading.Thread(target=self._keep_ticking, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing.set()
+            thread.join()
+
+    def submit(self, job: Record, files: dict[str, str]) -> None:
+        """`files` go into the job's folder, by name."""
+        with self._lock, self._store.transaction():
+            if len(self._store.active_jobs()) >= MAX_UNFINISHED_JOBS:
+                message = f"The queue is full: {MAX_UNFINISHED_JOBS} jobs are unfinished. Wait, or cancel one."
+                raise Refusal(429, message, code="queue_full")
+            for file_id in job.private["inputs"]:
+                self._store.get("file", file_id, "training_file")  # it may just have been deleted
+            self._host.job_folder(job.id).mkdir(parents=True)
+            for name, text in files.items():
+                replace_text(self._host.job_folder(job.id) / name, text)
+            self._store.add(job)
+            self._store.add_event(job.id, "The job is queued.")
+
+    def change(self, job: Record, status: str, allowed: tuple[str, ...]) -> Record:
+        with self._lock:
+            job = self._store.get(job.shown["object"], job.id)
+            if job.shown["status"] not in allowed:
+                message = f"The job's status is {job.shown['status']}, and must be {' or '.join(allowed)} for this."
+                raise Refusal(409, message, code="invalid_status")
+            self._set(job, status, f"The job is {status}.")
+            if job.private["devices"] is not None:
+                self._follow(job)
+            return job
+
+    def _keep_ticking(self) -> None:
+        deadline = float("inf")
+        while time.monotonic() < deadline:
+            if self._closing.is_set():
+                deadline = min(deadline, time.monotonic() + _STOP_SECONDS)
+            try:
+                with self._lock:
+                    if not self._tick() and self._closing.is_set():
+                        return
+                self.fault = None
+            except Exception as error:  # such as a full disk, which may pass
+                if self.fault != (fault := briefly(error)):
+                    log.exception("The queue cannot go on.")
+                self.fault = fault
+                if self._closing.is_set():
+                    return
+            time.sleep(_TICK_SECONDS)
+
+    def _tick(self) -> bool:
+        """Says whether any job has a process."""
+        self._children = [child for child in self._children if child.poll() is None]
+        jobs = self._store.active_jobs()
+        for job in jobs:
+            if job.private["devices"] is not None:
+                self._follow(job)
+        taken = [devices for job in jobs if (devices := job.private["devices"]) is not None]
+        free = [each for each in self._host.device_sets if not any(_overlap(each, other) for other in taken)]
+        waiting = [job for job in jobs if job.shown["status"] == "queued" and job.private["devices"] is None]
+        for job, devices in zip(waiting, [] if self._closing.is_set() else free, strict=False):
+            self._start(job, devices)
+        return any(job.private["devices"] is not None for job in jobs)
+
+    def _start(self, job: Record, devices: str) -> None:
+        folder = self._host.job_folder(job.id)
+        keeper = Keeper(folder)
+        keeper.forget()
+        shutil.rmtree(folder / "model", ignore_errors=True)  # an export that was cut short
+        job.private["devices"] = devices
+        self._set(job, "running", "The job is running.")
+        environment = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
+        environment |= {"CUDA_VISIBLE_DEVICES": devices} if devices else {}
+        # torchrun would give a paused job 30 seconds to save.
+        environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_STOP_SECONDS))
+        self._children.append(keeper.start(self._commands(job, devices), environment))
+
+    def _commands(self, job: Record, devices: str) -> list[list[str]]:
+        module = [sys.executable, "-m"]
+        commands = [[*self._host.command(devices, _free_port()), *job.private["arguments"]]]
+        if job.private.get("fits_host"):
+            commands.insert(0, [*module, "llm_rl.service.fitting", *self._host.launch_options(devices)])
+        if job.shown["object"] == "fine_tuning.job":
+            commands += [
+                [*module, "llm_rl", "export", "run", "model"],
+                [*module, "tarfile", "-c", "model.tar", "model"],
+            ]
+        return commands
+
+    def _follow(self, job: Record) -> None:
+        folder, status = self._host.job_folder(job.id), job.shown["status"]
+        keeper = Keeper(folder)
+        is_alive = keeper.is_alive
+        logs = {name: FollowedLog(folder / "run" / f"{name}.jsonl") for name in ("metrics", "eval")}
+        report_progress(job, self._logs.setdefault(job.id, logs), self._store)
+        if not is_alive:
+            if not keeper.kill_all():
+                self._settle(job, keeper)
+        elif status == "cancelled":
+            keeper.kill_all()
+        elif status != "running" or self._closing.is_set():
+            keeper.ask_to_stop()
+
+    def _settle(self, job: Record, keeper: Keeper) -> None:
+        code, folder = keeper.exit_status, self._host.job_folder(job.id)
+        job.private["devices"] = None
+        del self._logs[job.id]
+        was_lost = code is None or code in _TERMINATED
+        with self._store.transaction():
+            if job.shown["status"] != "running":
+                self._store.save(job)
+            elif code == 0:
+                self._succeed(job)
+            elif keeper.was_asked_to_stop:
+                self._set(job, "queued", "The service has stopped. The job will go on when it is back.")
+            elif was_lost and job.private["restarts"] < _MAX_RESTARTS:
+                job.private["restarts"] += 1
+                self._set(job, "queued", "The job's process was lost. It will go on from what it saved.", "warn")
+            else:
+                self._fail(job, _cause(code, keeper.last_words()))
+        shutil.rmtree(folder / "model", ignore_errors=True)
+
+    def _succeed(self, job: Record) -> None:
+        try:
+            fields, files = results_of(job, self._host)
+        except (OSError, ValueError) as error:
+            return self._fail(job, f"The job's results cannot be read: {briefly(error)}")
+        job.shown |= fields | {"result_files": [file.id for file in files]}
+        for file in files:
+            self._store.add(file)
+        self._set(job, "succeeded", "The job has succeeded.")
+
+    def _fail(self, job: Record, cause: str) -> None:
+        message = cause.replace("../../files/", "").replace(f"{self._host.folder}/", "")
+        job.shown["error"] = {"code": "job_failed", "message": message, "param": None}
+        self._set(job, "failed", message, "error")
+
+    def _set(self, job: Record, status: str, message: str, level: str = "info") -> None:
+        job.shown |= {"status": status, "finished_at": None if status in UNFINISHED else int(time.time())}
+        with self._store.transaction():
+            self._store.save(job)
+            self._store.add_event(job.id, message, level)
+
+
+def _cause(code: int | None, output: str) -> str:
+    """Under a launcher, each rank's own words come before the launcher's report."""
+    if found := re.search(r"^error: (.+(?:\n(?!error: |[WE]\d{4} |\[|Traceback).+){0,9})", output, re.MULTILINE):
+        return found[1][:2000]
+    if code is None or code in _TERMINATED:
+        return f"The job's process was lost {_MAX_RESTARTS + 1} times."
+    if code == -signal.SIGKILL or "(SIGKILL)" in output:
+        return "The job was killed, most likely for lack of memory. Try a smaller model or batch, or model.lora."
+    exception = re.search(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", output, re.MULTILINE)
+    return f"The job ended with status {code}: {exception[1][:2000] if exception else output[-500:].strip()}"
+
+
+def _overlap(first: str, second: str) -> bool:
+    """A restarted service may have other sets than a job that it picks up."""
+    return not (first and second) or not set(first.split(",")).isdisjoint(second.split(","))
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

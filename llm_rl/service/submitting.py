@@ -1,0 +1,89 @@
+"""From a request to a job for the queue. A job names things by id or by offer, and never by path."""
+
+import json
+import re
+
+from llm_rl.data.sources import BENCHMARKS
+from llm_rl.recipe import recipe_text
+from llm_rl.records import Row
+from llm_rl.service.host import Host
+from llm_rl.service.recipes import job_recipe, offered_reward, on_offer
+from llm_rl.service.refusals import Refusal
+from llm_rl.service.requests import EvaluationRequest, FineTuningRequest
+from llm_rl.service.results import run_of
+from llm_rl.service.store import Kind, Record, Store, new_id, new_object
+
+_FINE_TUNED = re.compile(r"ft:.*:(ftjob-\w+)(?::ckpt-step-(\d{1,12}))?", re.ASCII)
+
+
+def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tuple[Record, dict[str, str]]:
+    """The job, and the files of its folder."""
+    model = _model(request.model, "model", host, store)
+    train = _data(request.training_file, "training_file", store)
+    held_out = request.validation_file and _data(request.validation_file, "validation_file", store)
+    recipe = job_recipe(request, model, train, held_out, host)
+    shown = request.model_dump(mode="json", exclude={"suffix", "seed", "hyperparameters", "integrations"}) | {
+        "seed": recipe.run.seed,
+        "hyperparameters": {"batch_size": recipe.sampling.prompts_per_step, "n_epochs": recipe.data.passes or "auto"},
+        "integrations": [],
+        "organization_id": "llm-rl",
+        "user_provided_suffix": request.suffix,
+        **dict.fromkeys(["fine_tuned_model", "trained_tokens", "estimated_finish"]),
+    }
+    if not (request.method and request.method.reinforcement.grader):  # the client's type has no method without one
+        shown["method"] = {"type": "reinforcement"}
+    chooses_tuning = any(re.match(r"\s*(model|optimizer)\b", override) for override in request.overrides)
+    private = {
+        "arguments": ["train", "recipe.yaml"],
+        "inputs": list(filter(None, [request.training_file, request.validation_file])),
+        "fits_host": not (request.recipe or chooses_tuning),
+        "base": request.model.split(":")[1] if request.model.startswith("ft:") else request.model,
+        "suffix": request.suffix or "",
+    }
+    return _job("fine_tuning.job", "ftjob", shown, private), {"recipe.yaml": recipe_text(recipe)}
+
+
+def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Record:
+    targets = [_target(name, host, store) for name in request.targets]
+    files = [name for name in request.data if name not in (*BENCHMARKS, "arithmetic")]
+    sources = [_data(name, "data", store) if name in files else name for name in request.data]
+    options = request.model_dump(exclude={"targets", "data", "rewards"}, exclude_none=True)
+    arguments = ["eval", *targets, "--json=evaluation.json", *(f"--data={source}" for source in sources)]
+    arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    if request.rewards:
+        rewards = [offered_reward(reward, host) for reward in request.rewards]
+        arguments.append(f"--set=rewards={json.dumps(rewards, ensure_ascii=False)}")
+    if sum(map(len, arguments)) > 20_000:  # what a command line surely holds
+        raise Refusal(400, "The rewards' settings are over 20,000 characters.", "rewards")
+    shown = request.model_dump(mode="json") | dict.fromkeys(["results", "comparisons", "notes"])
+    names = dict(zip(targets + sources, request.targets + request.data, strict=True))
+    return _job("evaluation.job", "evaljob", shown, {"arguments": arguments, "inputs": files, "names": names})
+
+
+def _job(kind: Kind, prefix: str, shown: Row, private: Row) -> Record:
+    state = {"status": "queued", "error": None, "finished_at": None, "result_files": []}
+    return Record(new_object(kind, new_id(prefix), **shown, **state), private | {"devices": None, "restarts": 0})
+
+
+def _data(file_id: str, param: str, store: Store) -> str:
+    file = store.get("file", file_id, param)
+    if file.shown["purpose"] == "fine-tune-results":
+        raise Refusal(400, f"{file_id} is a job's result, not data.", param)
+    return f"../../{file.private['path']}"
+
+
+def _target(name: str, host: Host, store: Store) -> str:
+    if not name.startswith("ftjob-"):
+        return _model(name, "targets", host, store)
+    return f"../{store.get('fine_tuning.job', name, 'targets').id}/run"
+
+
+def _model(name: str, param: str, host: Host, store: Store) -> str:
+    if not (match := _FINE_TUNED.fullmatch(name)):
+        return on_offer(name, host.models, "model", param)
+    job = store.get("fine_tuning.job", match[1], param)
+    steps = run_of(job, host).checkpoint_steps()
+    step = int(match[2]) if match[2] else steps[-1] if steps and job.shown["status"] == "succeeded" else None
+    if step not in steps:
+        raise Refusal(400, f"{job.id} has no such model. Its checkpoints are at steps {steps}.", param, "not_found")
+    return f"../{job.id}/run/checkpoints/step-{step}"
