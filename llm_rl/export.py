@@ -17,6 +17,8 @@ from llm_rl.ranks import Ranks
 from llm_rl.recipe import load_recipe, recipe_text
 from llm_rl.runs.folder import RunFolder
 
+_ABOUT_THE_RECIPE = "Prompt the model as `data` describes. Rewards and data passed from Python replace the recipe's."
+
 
 def export_model(source: str, folder: Path, dtype: str | None) -> Path:
     """A run stands for its last checkpoint."""
@@ -59,7 +61,9 @@ def _card(target: Target) -> str:
     recipe = load_recipe(target.run / "recipe.yaml", ["sampling.servers=null"])  # a card is made to be published
     if not Path(base := target.recipe().model.name).is_absolute():
         header.append(f"base_model: {json.dumps(base)}")
-    lines = ["---", *header, "---", "", f"Fine-tuned with llm-rl for {target.step} steps.", "", "## Scores", ""]
+    rewards = ", ".join(RunFolder(target.run).identity()["rewards"])
+    lines = ["---", *header, "---", "", f"Fine-tuned with llm-rl for {target.step} steps, on the rewards: {rewards}."]
+    lines += ["", "## Scores", ""]
     rows = [row for row in RunFolder(target.run).read("eval") if row["step"] <= target.step and row.get("interval")]
     if rows:
         lines += ["On the run's held-out data. Step 0 is the starting model.", ""]
@@ -71,5 +75,5 @@ def _card(target: Target) -> str:
         lines += ["", f"The run did not evaluate step {target.step}."]
     text = recipe_text(recipe)
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    lines += ["", "## Recipe", "", "Prompt the model as `data` below describes.", "", f"{fence}yaml\n{text}{fence}", ""]
+    lines += ["", "## Recipe", "", _ABOUT_THE_RECIPE, "", f"{fence}yaml\n{text}{fence}", ""]
     return "\n".join(lines)

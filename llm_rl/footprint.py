@@ -84,7 +84,7 @@ class Footprint:
         sharding, parts = self.ranks.sharding, {"runtime": _RUNTIME_BYTES[self.ranks.device.type]}
         parts |= {} if sharding.offload_parameters and self._on_gpu else weights
         parts |= {} if sharding.offload_optimizer and self._on_gpu else state
-        if self.backend == "embedded" and sharding.stage == 3:
+        if self.backend == "embedded" and (sharding.stage == 3 or self._is_trpo):
             parts["sampler's weights"] = self._weights
         if self.backend == "vllm" and not self._on_gpu:  # it cannot sleep there
             size = self.recipe.sampling.tensor_parallel

@@ -119,7 +119,7 @@ def prepare_job(
 
     columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
     grader = Grader(built, model.tokenizer, list(columns))
-    grader.check_signatures((train + held_out)[0][0])
+    grader.check_rewards([p[index] for p in train + held_out for index in range(0, len(p), len(p) // 100 + 1)])
     return Job(recipe, model, grader, renderer, train, held_out, eval_prompts, longest + recipe.sampling.max_new_tokens)
 
 

@@ -36,14 +36,14 @@ class Ranks:
     """Stands for the devices of another machine, in an estimate."""
 
     @classmethod
-    def join(cls) -> "Ranks":
+    def join(cls, shards: bool = True) -> "Ranks":
         device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
             check_enough_gpus(device.index + 1)
             torch.cuda.set_device(device)
         if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ:
             return cls(device)
-        sharding = Sharding.from_environment(os.environ, int(os.environ["WORLD_SIZE"]))
+        sharding = Sharding.from_environment(os.environ, int(os.environ["WORLD_SIZE"])) if shards else Sharding()
         sharding.check_installed()
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)

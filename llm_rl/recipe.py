@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from llm_rl.config import Recipe
 from llm_rl.errors import InputError
@@ -85,7 +85,7 @@ def _read(path: Path) -> dict[str, Any]:
 def parse_yaml(text: bytes | str, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+    except Exception as error:  # a tag such as !!bool lets through whatever its constructor raises
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
         raise InputError(f"{origin} is not valid YAML{place}: {getattr(error, 'problem', error)}") from None
@@ -102,9 +102,13 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
         node = node[slot]
-    # As YAML, "Solve: {prompt}" would be a mapping and "Answer after ####" would lose its end.
-    is_free_text = last in ("template", "system_prompt") and text != "null" and not text.startswith(("'", '"'))
-    node[_slot(node, last, key)] = text if is_free_text else parse_yaml(text, f"The value of {key}")
+    node[_slot(node, last, key)] = text if is_free_text(key, text) else parse_yaml(text, f"The value of {key}")
+
+
+def is_free_text(key: str, text: str) -> bool:
+    """As YAML, "Solve: {prompt}" would be a mapping and "Answer after ####" would lose its end."""
+    is_prose = key.strip().rpartition(".")[2] in ("template", "system_prompt")
+    return is_prose and text != "null" and not text.startswith(("'", '"'))
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:

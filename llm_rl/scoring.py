@@ -10,12 +10,13 @@ from typing import Any
 from llm_rl.errors import briefly
 from llm_rl.records import Completion, Group, Prompt, Row, ScoredGroup
 from llm_rl.rewards import Reward
-from reward_models import RewardError, StringCheck
+from reward_models import FormatReward, LengthPenalty, RewardError, StringCheck
 from reward_models.functions import accepted_arguments, as_messages, call_reward
 from reward_models.reasoning import REASONING_TAG, outside_reasoning
 
 _HOPELESS_AFTER_GROUPS = 4
 _PROMPT_TAIL_TOKENS = 8
+_OF_FORM_ALONE = FormatReward | LengthPenalty
 _INDEXED_A_STRING = ("string indices must be", "string index out of range", "'str' object has no attribute 'get'")
 
 
@@ -40,14 +41,14 @@ class Grader:
     @property
     def main_reward(self) -> str:
         """The reward that decides whether a reply passes."""
-        return next((reward for reward in self.rewards if reward.needs_gold), self.rewards[0]).name
+        return min(self.rewards, key=lambda r: (not r.needs_gold, isinstance(r.function, _OF_FORM_ALONE))).name
 
-    def check_signatures(self, prompt: Prompt) -> None:
+    def check_rewards(self, prompts: Sequence[Prompt]) -> None:
+        """That they can be called on this data, of which `prompts` are a sample."""
         for reward in self.rewards:
-            if isinstance(reward.function, StringCheck) and (missing := reward.function.columns - {*self.column_names}):
-                columns = ", ".join(self.column_names)
-                raise RewardError(f"string_check reads item.{min(missing)}, but the data's columns are: {columns}.")
-            offered = self._arguments(reward, [_Reply(prompt, Completion([], [], False), "")], None)
+            if isinstance(reward.function, StringCheck):
+                reward.function.check_rows([prompt.columns for prompt in prompts])
+            offered = self._arguments(reward, [_Reply(prompts[0], Completion([], [], False), "")], None)
             accepted_arguments(reward.function, reward.name, offered)
 
     def score(self, groups: Sequence[Group], trainer_state: Any = None) -> list[ScoredGroup]:

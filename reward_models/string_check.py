@@ -31,11 +31,19 @@ class StringCheck:
         if _REPLY not in names:
             raise RewardError(f"string_check never looks at the reply. Put {{{{{_REPLY}}}}} in its input.")
         self._paths = {name: re.findall(r"[^.\[\]]+", name)[1:] for name in names if name != _REPLY}
-        self.columns = {path[0] for path in self._paths.values()}
+        self._columns = {path[0] for path in self._paths.values()}
+
+    def check_rows(self, rows: Sequence[dict[str, Any]]) -> None:
+        for name, path in self._paths.items():
+            if not any(_value_at(row, path) for row in rows):
+                columns = ", ".join(dict.fromkeys(column for row in rows for column in row))
+                raise RewardError(
+                    f"string_check reads {name}, which the data does not have. Its columns are: {columns}."
+                )
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
         return [
-            self._score(text_of(completion), {name: columns[name][index] for name in self.columns})
+            self._score(text_of(completion), {name: columns[name][index] for name in self._columns})
             for index, completion in enumerate(completions)
         ]
 

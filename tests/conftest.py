@@ -5,12 +5,14 @@ from functools import cache
 import pytest
 import torch
 from hypothesis import settings
+from transformers import AutoConfig
 
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+SEVEN_BILLION = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 EXTRAS = ("vllm", "deepspeed", "trl")
 
 
@@ -73,3 +75,12 @@ def recipe(llama, tmp_path, monkeypatch):
         "evaluation={temperature: 1, samples: 8}",
         f"run={{dir: {tmp_path / 'run'}, steps: 6, save_every: 2, eval_every: 3}}",
     )
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Qwen2.5-7B's shape, with no weights."""
+    heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 32768}
+    AutoConfig.for_model("qwen2", **SEVEN_BILLION, **heads).save_pretrained(tmp_path / "large")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "large")
+    return str(tmp_path / "large")

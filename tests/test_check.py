@@ -13,17 +13,6 @@ from llm_rl.recipe import write_recipe
 from tests import tiny
 from tests.launching import ROOT
 
-SEVEN_BILLION = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
-
-
-@pytest.fixture
-def large(tmp_path):
-    """Qwen2.5-7B's shape, with no weights."""
-    heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 32768}
-    AutoConfig.for_model("qwen2", **SEVEN_BILLION, **heads).save_pretrained(tmp_path / "large")
-    tiny.make_tokenizer().save_pretrained(tmp_path / "large")
-    return str(tmp_path / "large")
-
 
 @pytest.fixture
 def check(recipe, tmp_path, capfd):

@@ -18,7 +18,7 @@ from llm_rl.records import Row
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _KINDS = "a .jsonl, .json, .csv, .tsv or .parquet file"
 
-BENCHMARKS = {
+_BENCHMARKS = {
     "gsm8k": Source(name="openai/gsm8k", config="main"),
     "math500": Source(name="HuggingFaceH4/MATH-500", split="test"),
     "aime2024": Source(name="HuggingFaceH4/aime_2024", split="train"),  # its only split
@@ -57,13 +57,13 @@ class Table:
 
 def open_table(source: Source, key: str, default_split: str, expected: Collection[str] = ()) -> Table:
     """`key` is the user's name for the source, for messages. `expected` helps to find a spreadsheet's header."""
-    if not Path(source.name).exists():
-        source = _as_benchmark(source)
+    if (known := benchmark_named(source.name)) and not Path(source.name).exists():
+        source = Source(name=known.name, config=source.config or known.config, split=source.split or known.split)
     split, path = source.split or default_split, Path(source.name)
     if source.name == "arithmetic":
         if split not in SPLITS:
             raise InputError(f"arithmetic has no split '{split}'. Set the split of {key} to train or test.")
-        return Table(source.name, arithmetic_rows(split))
+        return Table(f"{source.name} {source.split or ''}".strip(), arithmetic_rows(split))
     if source.name == "-":
         return Table("standard input", json_lines_rows(sys.stdin.buffer, "standard input"))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -77,7 +77,7 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
     elif not path.exists() and (suffix in (*_TEXT_SUFFIXES, ".parquet") or source.name.startswith((".", "/"))):
         raise InputError(f"There is no file {path.absolute()}. Correct {key}; a relative path starts at {Path.cwd()}.")
     try:
-        return Table(source.name, _dataset(source, split))
+        return Table(" ".join(filter(None, (source.name, source.config, source.split))), _dataset(source, split))
     except Exception as error:  # datasets, its hub client and pyarrow share no base class for their errors
         raise InputError(
             f"Cannot load the dataset '{source.name}': {briefly(error.__cause__ or error)}\n"
@@ -86,12 +86,9 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
         ) from None
 
 
-def _as_benchmark(source: Source) -> Source:
+def benchmark_named(name: str) -> Source | None:
     """MATH-500 and aime24 are names too."""
-    name = re.sub(r"^aime(?=\d\d$)", "aime20", re.sub(r"[-_ ]", "", source.name.lower()))
-    if not (known := BENCHMARKS.get(name)):
-        return source
-    return Source(name=known.name, config=source.config or known.config, split=source.split or known.split)
+    return _BENCHMARKS.get(re.sub(r"^aime(?=\d\d$)", "aime20", re.sub(r"[-_ ]", "", name.lower())))
 
 
 def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:

@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,14 @@ from llm_rl.ranks import Ranks
 from llm_rl.records import Row, ScoredGroup
 from llm_rl.runs.folder import replace_text
 from llm_rl.runs.rows import rollout_rows
-from llm_rl.sharding import Sharding
 
 log = logging.getLogger(__name__)
 
 _MANY_CUT_OFF = 0.2
+_CONDITIONS = (
+    "max_new_tokens", "temperature", "dtype", "rewards", "data.system_prompt", "data.template", "data.chat_template",
+    "data.chat_template_args",
+)  # fmt: skip
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -48,7 +50,7 @@ def run_evaluation(
     if not (targets := find_targets(names)):
         raise InputError("Name a model, a checkpoint or a run to evaluate.")
     # Every rank holds whole weights, and takes a share of the problems.
-    ranks, journal = replace(Ranks.join(), sharding=Sharding()), Journal(report)
+    ranks, journal = Ranks.join(shards=False), Journal(report)
     has_memory_share = any(override.startswith("sampling.memory_share") for override in settings.overrides)
     families = []
     for _, members in groupby(targets, key=lambda target: target.run or target.model):
@@ -97,13 +99,12 @@ def _scored(
 
     def score(start: int) -> list[ScoredGroup]:
         batch = requests[start : start + engine.prompts_a_batch]
-        groups = kept = ranks.on_main(lambda: journal.read(sampler, batch))
+        groups = ranks.on_main(lambda: journal.read(sampler, batch))
+        span = f"problems {start + 1} to {start + len(batch)} of {len(requests)}"
+        log.info("%s: %s%s", target.name, span, ", sampled earlier" if groups else "")
         if groups is None:
             groups = engine.sample(model, batch)
             ranks.on_main(lambda: journal.write(sampler, batch, groups))
-        log.info(
-            "%s: %d of %d problems%s", target.name, start + len(batch), len(requests), ", from before" if kept else ""
-        )
         set_seed(batch[0].seed % 2**32)
         state = TrainerState(global_step=target.step or 0)
         return ranks.divided(lambda share: job.grader.score(share, state), groups)
@@ -147,7 +148,10 @@ def _with_comparisons(results: list[Row], rates: dict[str, dict[str, Rates]]) ->
         evaluation.notes.extend(f"{data}: {note}" for note in notes)
     if (cut_off := max(row["truncated"] for row in results)) > _MANY_CUT_OFF:
         evaluation.notes.append(f"Up to {cut_off:.0%} of a target's replies were cut off. See --max-new-tokens.")
-    for key in ("max_new_tokens", "temperature", "main_reward"):
-        if len({(row["settings"] | row)[key] for row in results}) > 1:
-            evaluation.notes.append(f"The targets' {key} differs, so a difference may not be the models' own.")
+    conditions = [row["settings"] | {f"data.{k}": v for k, v in row["settings"]["data"].items()} for row in results]
+    if differing := [key for key in _CONDITIONS if len({repr(each[key]) for each in conditions}) > 1]:
+        evaluation.notes.append(
+            f"The targets differ in {', '.join(differing)}, so a difference may not be the models' own. "
+            "--set and the other options apply to all of them alike."
+        )
     return evaluation

@@ -1,5 +1,6 @@
 """Whether one target is better than another on the same problems."""
 
+import math
 import statistics
 from collections.abc import Mapping
 
@@ -33,8 +34,10 @@ def compare(targets: Mapping[str, Rates]) -> tuple[list[Row], list[str]]:
     best = max(targets, key=lambda name: statistics.fmean(targets[name].values() or [0]))
     pairs = [(name, first) for name in others]
     pairs += [(best, name) for name in others if best not in (first, name)]
+    # The best is picked after the fact, so every pair that could have been compared counts.
+    confidence = 1 - 0.05 / max(math.comb(len(targets), 2), 1)
     rows = [
-        {"target": name, "baseline": baseline} | paired(targets[name], targets[baseline], 1 - 0.05 / len(pairs))
+        {"target": name, "baseline": baseline} | paired(targets[name], targets[baseline], confidence)
         for name, baseline in pairs
     ]
     if len(targets) < 3:

@@ -1,5 +1,6 @@
 """One sampler for a model, or for all checkpoints of a run. It starts only when something must be sampled."""
 
+import gc
 import math
 from collections.abc import Sequence
 
@@ -14,8 +15,8 @@ from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.protocol import Request, Sampler
 
 _SEQUENCES_AT_ONCE = {"cpu": 64, "cuda": 1024}
-# A batch's slowest sequences run in an emptying engine, so a batch is several times what the engine holds.
-_FILLS = 4
+# vLLM refills itself until a batch's slowest sequences are left, so its batch is several times what it holds.
+_FILLS = {"vllm": 4, "embedded": 1}
 _GPU_MEMORY_SHARE = {"vllm": 0.8, "embedded": 0.5}
 
 
@@ -26,7 +27,7 @@ class Engine:
         self.dtype = str(compute_dtype(recipe.model, device)).removeprefix("torch.")
         samples = recipe.evaluation.samples
         at_once = math.ceil(_SEQUENCES_AT_ONCE[device.type] / samples) * ranks.size
-        self.prompts_a_batch = _FILLS * at_once
+        self.prompts_a_batch = _FILLS[self.backend] * at_once
         sampling = {"prompts_per_step": at_once, "group_size": samples} | (
             {"memory_share": _GPU_MEMORY_SHARE[self.backend]} if device.type == "cuda" and not has_memory_share else {}
         )
@@ -48,6 +49,8 @@ class Engine:
         if self._sampler:
             self._sampler.close()
         self._sampler = self._loaded = None
+        gc.collect()  # the next engine needs this one's memory
+        torch.cuda.empty_cache()
 
     def _load(self, model: ModelDescription) -> None:
         # Only the embedded sampler's own model needs room on a GPU.

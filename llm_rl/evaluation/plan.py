@@ -1,5 +1,6 @@
 """Everything about an evaluation that can be checked before weights load."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 import reward_models
 from llm_rl.config import Layout, Recipe
+from llm_rl.data.sources import benchmark_named
 from llm_rl.errors import InputError
 from llm_rl.evaluation.targets import Target
 from llm_rl.job import Job, Rows, prepare_job
@@ -16,6 +18,8 @@ from llm_rl.policy.lora import lora_of
 from llm_rl.recipe import load_recipe, parse_source
 from llm_rl.rewards import build_rewards
 from llm_rl.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _SETTINGS_THAT_APPLY = (
     "model.dtype", "rewards", "data.prompt_column", "data.answer_column", "data.template", "data.system_prompt",
@@ -54,7 +58,21 @@ def prepare(target: Target, sources: Sequence[Any], dataset: Rows | None, settin
         return jobs
     if not (recipe.data.eval or recipe.data.holdout):
         raise InputError(f"{target.name} has no held-out data of its own. Name some, such as with --data gsm8k.")
-    return {"held-out": prepare_job(recipe, settings.rewards, trains=False)}
+    return _held_out_job(target, recipe, settings)
+
+
+def _held_out_job(target: Target, recipe: Recipe, settings: Settings) -> dict[str, Job]:
+    job, data = prepare_job(recipe, settings.rewards, trains=False), recipe.data
+    key = "the evaluation data"
+    if target.run and job.identity()[key] != RunFolder(target.run).identity()[key]:
+        change = f"The held-out data of {target.run} has changed since training, or is read in another way."
+        if data.holdout:
+            raise InputError(
+                f"{change} It could now hold training problems. Undo that, or name other data with --data."
+            )
+        log.warning("%s", change)
+    names = ", ".join(problems.table.name for problems in job.held_out)
+    return {f"{names} (held-out {data.holdout:.0%})" if data.holdout else names: job}
 
 
 def _recipe(target: Target, settings: Settings) -> Recipe:
@@ -102,7 +120,7 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, dataset: Rows | No
         return prepare_job(load_recipe(tree), settings.rewards, eval_dataset=dataset, trains=False)
 
     inherited = [key for key in ("prompt_column", "answer_column") if layout[key] and f"data.{key}" not in given]
-    if inherited:
+    if inherited and not (isinstance(source, str) and benchmark_named(source)):
         with suppress(InputError):
             return job(layout)
     return job(layout | dict.fromkeys(inherited))

@@ -23,7 +23,8 @@ class Evaluation:
         for data in dict.fromkeys(row["data"] for row in self.results):
             rows = [row for row in self.results if row["data"] == data]
             settings = rows[0]["settings"]
-            yield f"{data}: {settings['samples']} a problem at temperature {settings['temperature']:g}"
+            drawn = f"{settings['samples']} a problem at temperature {settings['temperature']:g}"
+            yield f"{data}: replies that score 1 on '{rows[0]['main_reward']}', of {drawn}"
             yield from _table(rows)
             comparisons = [row for row in self.comparisons if row["data"] == data]
             if comparisons:

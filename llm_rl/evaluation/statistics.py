@@ -32,7 +32,8 @@ def rate_interval(rates: Sequence[float]) -> Interval:
 
 def difference_interval(differences: Sequence[float], confidence: float = 0.95) -> Interval:
     """For the mean of paired differences. One made-up win and one loss keep it honest where few problems differ."""
-    padded = np.array([*differences, -1, 1])
+    largest = max(map(abs, differences), default=0) or 1
+    padded = np.array([*differences, -largest, largest])
     half = _quantile(confidence) * padded.std(ddof=1) / math.sqrt(len(padded))
     return max(float(padded.mean() - half), -1), min(float(padded.mean() + half), 1)
 

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Literal
 
-from llm_rl.config import KlConfig, Recipe
+from llm_rl.config import AlgorithmConfig, KlConfig, Recipe
 from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.model import Policy, load_policy
@@ -47,9 +47,9 @@ def start_sampler(backend: Backend, policy: Policy, recipe: Recipe, ranks: Ranks
         return ServerSampler(policy, recipe, ranks, longest_rollout)
     if backend == "vllm":
         return VllmSampler(policy, recipe, ranks, longest_rollout)
-    if ranks.sharding.stage == 3:
-        # Decoding through a sharded model would gather it for every token, with all ranks in lockstep.
-        without_reference = recipe.algorithm.model_copy(update={"kl": KlConfig(coef=0)})
+    if ranks.sharding.stage == 3 or recipe.algorithm.loss.type == "trpo":
+        # Decoding through a sharded model would gather it for every token. TRPO's model has no fast path.
+        without_reference = AlgorithmConfig(kl=KlConfig(coef=0))
         whole = recipe.model_copy(update={"algorithm": without_reference}), replace(ranks, sharding=Sharding())
         policy = load_policy(policy.description, *whole)
     cache_bytes = int(recipe.sampling.memory_share * ranks.memory_bytes)

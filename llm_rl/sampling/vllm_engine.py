@@ -67,6 +67,8 @@ def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout
             try:
                 yield llm
             finally:
+                if release_compiled_model := getattr(llm.llm_engine, "_finalizer", None):
+                    release_compiled_model()
                 llm.collective_rpc("shutdown")
         finally:
             # vLLM's full clean-up would also destroy the launcher's process group, which the caller may still need.
@@ -106,5 +108,9 @@ def _arguments(vllm: Any, policy: Policy, recipe: Recipe, ranks: Ranks, longest_
         if hasattr(vllm.EngineArgs, "enable_extensible_kv_cache"):
             arguments["enable_extensible_kv_cache"] = False
     if ranks.device.type == "cuda":
-        return arguments | {"enable_sleep_mode": True, "gpu_memory_utilization": recipe.sampling.memory_share}
+        # It sleeps only to make room for a policy on its GPU. vLLM allows a process one such engine at a time.
+        return arguments | {
+            "enable_sleep_mode": policy.model.device.type == "cuda",
+            "gpu_memory_utilization": recipe.sampling.memory_share,
+        }
     return arguments | cpu_arguments(recipe, policy.description, ranks, longest_rollout)

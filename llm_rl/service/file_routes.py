@@ -86,8 +86,8 @@ def file_routes(host: Host, store: Store) -> APIRouter:
             for job in store.active_jobs():
                 if file_id in job.private["inputs"] and job.shown["finished_at"] is None:
                     raise Refusal(409, f"The job {job.id} needs this file. Cancel it first.", code="file_in_use")
+            (host.folder / file.private["path"]).unlink(missing_ok=True)  # first, since the disk may be full
             store.delete(file_id)
-        (host.folder / file.private["path"]).unlink(missing_ok=True)
         return {"id": file_id, "object": "file", "deleted": True}
 
     return router

@@ -1,4 +1,4 @@
-"""A job's first step, where it names no recipe: turn LoRA on if the host cannot tune all of the model's weights."""
+"""A job's first step, where it names no recipe: the first settings that fit the host's memory."""
 
 import argparse
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llm_rl.checking import planned_ranks
 from llm_rl.errors import InputError
-from llm_rl.footprint import Footprint
+from llm_rl.footprint import GIB, Footprint
 from llm_rl.memory import fitted
 from llm_rl.policy.description import describe_model
 from llm_rl.ranks import Ranks
@@ -23,9 +23,19 @@ def fit_to_host(path: Path, ranks: Ranks) -> None:
     if recipe.model.lora or Path(path.parent, recipe.run.dir).exists():
         return
     model, longest = describe_model(recipe.model.name), _TYPICAL_PROMPT_TOKENS + recipe.sampling.max_new_tokens
-    if not fitted(Footprint.of(recipe, model, choose_backend(recipe, model, ranks), ranks, longest)).fits:
-        changes = ["model.lora={}", f"optimizer.lr={recipe.peak_lr * _LORA_LR_FACTOR}"]
-        replace_text(path, recipe_text(load_recipe(recipe, changes)))
+    lora, larger_share = (
+        ["model.lora={}", f"optimizer.lr={recipe.peak_lr * _LORA_LR_FACTOR}"],
+        ["sampling.memory_share=0.5"],
+    )
+    for changes in ([], larger_share, lora, lora + larger_share, [*lora, "sampling.backend=embedded"]):
+        changed = load_recipe(recipe, changes)
+        footprint = fitted(Footprint.of(changed, model, choose_backend(changed, model, ranks), ranks, longest))
+        if footprint.fits:
+            return replace_text(path, recipe_text(changed))
+    raise SystemExit(
+        f"error: Even with LoRA, this job needs about {footprint.peak / GIB:.1f} GiB, and may use "
+        f"{footprint.usable / GIB:.1f}. Choose a smaller model, or fewer sampling.max_new_tokens."
+    )
 
 
 if __name__ == "__main__":

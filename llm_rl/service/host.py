@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from llm_rl.errors import InputError
-from llm_rl.recipe import load_recipe, shipped_folder, shipped_recipes
+from llm_rl.recipe import load_recipe, parse_yaml, shipped_folder, shipped_recipes
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,15 @@ class Host:
             [_absolute(name) for name in runs or ["runs"]],
         )
 
-    @property
+    @cached_property
     def has_gpu(self) -> bool:
-        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") and not any(self.device_sets)
-        return shutil.which("nvidia-smi") is not None and not is_hidden
+        """As a job's torch will see it."""
+        probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
+        environment = os.environ | self.environment(self.device_sets[0])
+        return bool(shutil.which("nvidia-smi")) and subprocess.run(probe, env=environment).returncode == 0
+
+    def environment(self, devices: str) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": devices} if devices else {}
 
     def job_folder(self, job_id: str) -> Path:
         return self.folder / "jobs" / job_id
@@ -67,6 +74,7 @@ class Host:
     def command(self, devices: str, port: int) -> list[str]:
         """`llm-rl`, on these devices."""
         launcher = ["-m", "accelerate.commands.launch", *self.launch_options(devices), "--main_process_port", str(port)]
+        launcher += ["--gpu_ids", "all"] if devices else []  # a config's own would replace the devices
         return [sys.executable, *(launcher if self.launch else ()), "-m", "llm_rl"]
 
 
@@ -92,8 +100,12 @@ def _reward(offer: str) -> tuple[str, str]:
     return name or function, f"{_absolute(location) if location.endswith('.py') else location}:{function}"
 
 
-def _launch_config(name: str) -> Path:
+def _launch_config(name: str) -> Path | None:
+    """None for one that launches a plain process, which accelerate would give no time to save."""
     for path in (_absolute(name), shipped_folder("launch") / f"{name}.yaml"):
         if path.is_file():
-            return path
+            config = parse_yaml(path.read_bytes(), str(path))
+            if not isinstance(config, dict) or "distributed_type" not in config:
+                raise InputError(f"{path} is not an accelerate config. Correct --launch.")
+            return None if config["distributed_type"] in ("NO", False) else path
     raise InputError(f"There is no launch config {name}. Give --launch a file, or a shipped one's name such as zero2.")

@@ -84,8 +84,8 @@ def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
 
     @router.post("/{job_id}/resume")
     def resume_job(job_id: str) -> Row:
-        """It takes its old place in the queue."""
-        return queue.change(store.get("fine_tuning.job", job_id), "queued", ("paused",)).shown
+        """Of a paused or a failed job. It takes its old place in the queue, and goes on from what it saved."""
+        return queue.change(store.get("fine_tuning.job", job_id), "queued", ("paused", "failed")).shown
 
     return router
 

@@ -104,4 +104,10 @@ def _run(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    Path(_EXIT).write_text(str(next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)))
+    # At a shutdown every process gets this. Without its keeper, a job would be killed while it saves.
+    signal.signal(signal.SIGTERM, lambda *_: Path(_STOP).touch())
+    status = next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)
+    for result in filter(Path.is_file, Path().iterdir()):
+        with result.open("rb") as file:
+            os.fsync(file)
+    Path(_EXIT).write_text(str(status))

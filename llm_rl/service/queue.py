@@ -19,7 +19,7 @@ from llm_rl.runs.following import FollowedLog
 from llm_rl.service.host import Host
 from llm_rl.service.keeper import Keeper
 from llm_rl.service.refusals import Refusal
-from llm_rl.service.results import report_progress, results_of
+from llm_rl.service.results import report_progress, results_of, run_of
 from llm_rl.service.store import UNFINISHED, Record, Store
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,9 @@ class Queue:
             if job.shown["status"] not in allowed:
                 message = f"The job's status is {job.shown['status']}, and must be {' or '.join(allowed)} for this."
                 raise Refusal(409, message, code="invalid_status")
+            if status == "cancelled":
+                Keeper(self._host.job_folder(job.id)).kill_all()  # even if the disk is too full to record it
+            job.shown["error"], job.private["restarts"] = None, 0
             self._set(job, status, f"The job is {status}.")
             if job.private["devices"] is not None:
                 self._follow(job)
@@ -119,7 +122,7 @@ class Queue:
         job.private["devices"] = devices
         self._set(job, "running", "The job is running.")
         environment = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
-        environment |= {"CUDA_VISIBLE_DEVICES": devices} if devices else {}
+        environment |= self._host.environment(devices)
         # torchrun would give a paused job 30 seconds to save.
         environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_STOP_SECONDS))
         self._children.append(keeper.start(self._commands(job, devices), environment))
@@ -154,7 +157,9 @@ class Queue:
         code, folder = keeper.exit_status, self._host.job_folder(job.id)
         job.private["devices"] = None
         del self._logs[job.id]
-        was_lost = code is None or code in _TERMINATED
+        was_lost, saved = code is None or code in _TERMINATED, run_of(job, self._host).checkpoint_steps()[-1:]
+        if saved != job.private.get("saved"):  # it has come further since it was last lost
+            job.private |= {"saved": saved, "restarts": 0}
         with self._store.transaction():
             if job.shown["status"] != "running":
                 self._store.save(job)

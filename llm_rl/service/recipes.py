@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, AliasToken, YAMLError
 
 from llm_rl.config import Recipe, RewardConfig
 from llm_rl.errors import InputError
-from llm_rl.recipe import load_recipe, shipped_recipes
+from llm_rl.recipe import is_free_text, load_recipe, shipped_recipes
 from llm_rl.records import Row
 from llm_rl.service.host import Host
 from llm_rl.service.refusals import Refusal
@@ -19,10 +19,12 @@ from reward_models import RewardError, StringCheck
 # A CPU affords few and small steps, so each must count for more.
 _FOR_A_CPU = {
     "sampling": {"prompts_per_step": 8, "max_new_tokens": 128},
-    "optimizer": {"lr": 2e-5},
     "evaluation": {"limit": 100},
     "run": {"save_every": 20, "eval_every": 10},
 }
+_CPU_LR_FACTOR = 10
+# Where a job names no length: a small file is gone over several times, and a large one does not run for weeks.
+_MOST_PASSES, _MOST_STEPS_ON_A_GPU, _MOST_STEPS_ON_A_CPU = 10, 300, 40
 _HYPERPARAMETERS = {
     "batch_size": "sampling.prompts_per_step",
     "n_epochs": "data.passes",
@@ -53,7 +55,11 @@ def job_recipe(request: FineTuningRequest, model: str, train: str, held_out: str
     if hyperparameters.keys() & {"eval_interval", "eval_samples"} and not (held_out or recipe.data.holdout):
         raise Refusal(400, "eval_interval and eval_samples need a validation_file.", "validation_file")
     tree = recipe.model_dump() | {"rewards": [offered_reward(reward, host) for reward in recipe.rewards]}
-    tree["optimizer"]["lr"] = recipe.peak_lr * hyperparameters.get("learning_rate_multiplier", 1)
+    lr = recipe.peak_lr * (_CPU_LR_FACTOR if recipe.optimizer.lr is None and not host.has_gpu else 1)
+    tree["optimizer"]["lr"] = lr * hyperparameters.get("learning_rate_multiplier", 1)
+    if not (request.recipe or recipe.run.steps or recipe.data.passes):
+        tree["data"]["passes"] = _MOST_PASSES
+        tree["run"]["steps"] = _MOST_STEPS_ON_A_GPU if host.has_gpu else _MOST_STEPS_ON_A_CPU
     tree["sampling"]["group_size"] = round(recipe.sampling.group_size * hyperparameters.get("compute_multiplier", 1))
     return _loaded(tree, [], "method.reinforcement.hyperparameters")
 
@@ -92,7 +98,9 @@ def _hyperparameters(request: FineTuningRequest) -> Row:
 def _starting_point(request: FineTuningRequest, model: str, host: Host) -> Row:
     if request.recipe:
         shipped = {name: str(path) for name, path in shipped_recipes().items()}
-        return load_recipe(on_offer(request.recipe, shipped, "recipe", "recipe")).model_dump()
+        return load_recipe(
+            on_offer(request.recipe, shipped, "recipe", "recipe"), ["sampling.backend=auto"]
+        ).model_dump()
     if not (request.rewards or (request.method and request.method.reinforcement.grader)):
         raise Refusal(400, "A job needs a method of type reinforcement with a grader, rewards, or a recipe.", "method")
     return load_recipe({"model": {"name": model}} | ({} if host.has_gpu else _FOR_A_CPU)).model_dump()
@@ -101,8 +109,9 @@ def _starting_point(request: FineTuningRequest, model: str, host: Host) -> Row:
 def _overridden(before: Recipe, overrides: list[str], asked: list[str]) -> Recipe:
     """Judged by its result, so that it does not matter how an override is spelled."""
     for override in overrides:
-        with suppress(YAMLError, ValueError):  # the recipe's reader will explain it
-            if any(isinstance(token, AliasToken) for token in YAML(pure=True).scan(override.partition("=")[2])):
+        key, _, text = override.partition("=")
+        with suppress(YAMLError, ValueError, OverflowError):  # the recipe's reader will explain it
+            if not is_free_text(key, text) and any(isinstance(t, AliasToken) for t in YAML(pure=True).scan(text)):
                 raise Refusal(400, "An override cannot use YAML aliases. Put text in quotes.", "overrides")
     recipe = _loaded(before.model_dump(), overrides, "overrides")
     for key in (*_THE_SERVICES_OWN, *asked):

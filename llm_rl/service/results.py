@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_rl.records import Row
-from llm_rl.runs.folder import RunFolder, flush_to_disk
+from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.following import FollowedLog
 from llm_rl.service.host import Host
 from llm_rl.service.store import Record, Store, new_id, new_object
@@ -82,7 +82,6 @@ def results_of(job: Record, host: Host) -> tuple[Row, list[Record]]:
 
 
 def _file(path: Path, host: Host) -> Record:
-    flush_to_disk(path)
     return file_record(new_id("file"), path, path.name, "fine-tune-results", host)
 
 

@@ -27,7 +27,7 @@ def run_routes(host: Host, store: Store) -> APIRouter:
 
     @router.get("")
     def list_runs() -> Json:
-        """The newest 200 jobs, then the runs in the watched folders."""
+        """The newest 200 jobs, then the runs in the watched folders; and the ids of unfinished evaluations."""
         runs = [
             {
                 "id": job["id"],
@@ -37,11 +37,13 @@ def run_routes(host: Host, store: Store) -> APIRouter:
             | {key: job[key] for key in ("model", "status", "error")}
             for job in store.page("fine_tuning.job", None, _LISTED_JOBS)["data"]
         ]
+        evaluations = [job.id for job in store.active_jobs() if job.shown["object"] == "evaluation.job"]
         others = []
         for run_id, (name, path) in finder.runs().items():
             with suppress(FileNotFoundError):
                 others.append({"id": run_id, "name": name, "time": int((path / "metrics.jsonl").stat().st_mtime)})
-        return Json({"object": "list", "data": runs + sorted(others, key=lambda run: -run["time"])})
+        runs += sorted(others, key=lambda run: -run["time"])
+        return Json({"object": "list", "data": runs, "evaluations": evaluations})
 
     @router.get("/{run_id}")
     def retrieve_run(run_id: str) -> Response:

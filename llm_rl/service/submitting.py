@@ -3,8 +3,9 @@
 import json
 import re
 
-from llm_rl.data.sources import BENCHMARKS
-from llm_rl.recipe import recipe_text
+from llm_rl.config import Recipe
+from llm_rl.data.sources import benchmark_named
+from llm_rl.recipe import load_recipe, recipe_text
 from llm_rl.records import Row
 from llm_rl.service.host import Host
 from llm_rl.service.recipes import job_recipe, offered_reward, on_offer
@@ -13,6 +14,7 @@ from llm_rl.service.requests import EvaluationRequest, FineTuningRequest
 from llm_rl.service.results import run_of
 from llm_rl.service.store import Kind, Record, Store, new_id, new_object
 
+_JOB_ID = re.compile(r"ftjob-[0-9a-f]{24}")
 _FINE_TUNED = re.compile(r"ft:.*:(ftjob-\w+)(?::ckpt-step-(\d{1,12}))?", re.ASCII)
 
 
@@ -32,7 +34,7 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
     }
     if not (request.method and request.method.reinforcement.grader):  # the client's type has no method without one
         shown["method"] = {"type": "reinforcement"}
-    chooses_tuning = any(re.match(r"\s*(model|optimizer)\b", override) for override in request.overrides)
+    chooses_tuning = any(re.search(r"\b(lora|lr|memory_share)\b", override) for override in request.overrides)
     private = {
         "arguments": ["train", "recipe.yaml"],
         "inputs": list(filter(None, [request.training_file, request.validation_file])),
@@ -45,8 +47,16 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
 
 def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Record:
     targets = [_target(name, host, store) for name in request.targets]
-    files = [name for name in request.data if name not in (*BENCHMARKS, "arithmetic")]
+    files = [name for name in request.data if not (name == "arithmetic" or (name[0] != "-" and benchmark_named(name)))]
     sources = [_data(name, "data", store) if name in files else name for name in request.data]
+    ids = filter(None, map(_JOB_ID.search, request.targets))
+    trained = [store.get("fine_tuning.job", match[0], "targets") for match in ids]
+    if not request.data and not trained:
+        raise Refusal(400, "data must name a file or a benchmark, since no target has held-out data.", "data")
+    for job in trained:
+        files += [] if request.data else job.private["inputs"][-1:]
+        if not request.rewards:
+            _check_still_on_offer(load_recipe(host.job_folder(job.id) / "recipe.yaml"), host)
     options = request.model_dump(exclude={"targets", "data", "rewards"}, exclude_none=True)
     arguments = ["eval", *targets, "--json=evaluation.json", *(f"--data={source}" for source in sources)]
     arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
@@ -58,6 +68,13 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
     shown = request.model_dump(mode="json") | dict.fromkeys(["results", "comparisons", "notes"])
     names = dict(zip(targets + sources, request.targets + request.data, strict=True))
     return _job("evaluation.job", "evaljob", shown, {"arguments": arguments, "inputs": files, "names": names})
+
+
+def _check_still_on_offer(recipe: Recipe, host: Host) -> None:
+    for reward in recipe.rewards:
+        place = getattr(reward, "function", None) or getattr(reward, "name", None)
+        if place not in (None, *host.rewards.values(), *host.models.values()):
+            raise Refusal(400, "A target was trained on a reward that is no longer on offer. Name others.", "rewards")
 
 
 def _job(kind: Kind, prefix: str, shown: Row, private: Row) -> Record:

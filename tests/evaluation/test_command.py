@@ -137,7 +137,7 @@ def test_top_p_draws_from_just_the_nucleus(evaluate, llama, backend):
 
 
 def test_an_interrupted_evaluation_samples_only_what_is_left(evaluate, monkeypatch, tmp_path):
-    expected, sample, batches = evaluate(samples=8), EmbeddedSampler.sample, []
+    expected, sample, batches = evaluate(ROWS[:20], samples=8), EmbeddedSampler.sample, []
 
     def interrupted(sampler, requests):
         batches.append(len(requests))
@@ -147,11 +147,21 @@ def test_an_interrupted_evaluation_samples_only_what_is_left(evaluate, monkeypat
 
     monkeypatch.setattr(EmbeddedSampler, "sample", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        evaluate(samples=8)
-    assert texts(evaluate(samples=8, seed=1)) != texts(expected)
-    assert evaluate(samples=8) == expected
-    assert batches == [32, 28, 32, 28, 28]
+        evaluate(ROWS[:20], samples=8)
+    assert texts(evaluate(ROWS[:20], samples=8, seed=1)) != texts(expected)
+    assert evaluate(ROWS[:20], samples=8) == expected
+    assert batches == [8, 8, 8, 8, 4, 8, 4]
     assert not list((tmp_path / "cache").rglob("*.json"))
+
+
+def test_a_share_that_would_now_hold_training_problems_is_refused(run):
+    with pytest.raises(llm_rl.InputError, match="could now hold training problems"):
+        llm_rl.evaluate(run.run_dir, overrides=["data.template=tell {prompt}"])
+
+
+def test_targets_with_different_prompts_are_pointed_out(run, adapter):
+    (*_, note) = llm_rl.evaluate([adapter, run.checkpoint], dataset=ROWS[:2], max_new_tokens=2).notes
+    assert "rewards, data.template" in note
 
 
 def test_a_run_trained_on_python_functions_is_not_graded_by_other_rewards(recipe):

@@ -50,7 +50,7 @@ def test_an_interval_holds_its_estimate_and_is_never_empty(rates):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (16, 2)], ids=str)
-@pytest.mark.parametrize(("problems", "copies"), [(30, 2), (500, 2), (100, 8)])
+@pytest.mark.parametrize(("problems", "copies"), [(30, 2), (500, 2), (200, 12)])
 def test_copies_of_one_model_are_seldom_called_different(shape, problems, copies):
     trials = simulate(np.random.default_rng(0), 0.4, problems, *shape, 1000, copies)
     verdicts = (compare({str(n): dict(enumerate(rates)) for n, rates in enumerate(t.tolist())})[0] for t in trials)

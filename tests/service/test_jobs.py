@@ -4,14 +4,15 @@ import io
 import json
 import tarfile
 from contextlib import closing
-from dataclasses import replace
 
 import openai
 import pytest
+import torch
 from openai.types.fine_tuning import FineTuningJob, FineTuningJobEvent
 from openai.types.fine_tuning.jobs import FineTuningJobCheckpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llm_rl.ranks import Ranks
 from llm_rl.recipe import load_recipe, write_recipe
 from llm_rl.service.fitting import fit_to_host
 from tests import tiny
@@ -117,7 +118,8 @@ def test_the_queue_survives_a_killed_service_a_lost_job_and_a_stop(llama, tmp_pa
         service.wait_for(first, "running")
         service.jobs.cancel(first.id)
         message = service.wait_for(broken, "failed").error.message
-        assert message == "string_check reads item.digit, but the data's columns are: prompt."
+        assert "item.digit" in message
+        assert "columns are: prompt" in message
         service.wait_for(last, "succeeded")
         assert [event.message for event in service.jobs.list_events(last.id)].count("The job is running.") == 1
 
@@ -137,9 +139,13 @@ def test_cancel_leaves_no_process_behind(llama, tmp_path, launch):
             service.jobs.resume(job.id)
 
 
-@pytest.mark.parametrize(("gib", "is_lora"), [(64, False), (0.5, True)])
-def test_a_model_too_large_for_the_host_gets_lora(recipe, tmp_path, gib, is_lora):
-    write_recipe(recipe, tmp_path / "recipe.yaml")
-    fit_to_host(tmp_path / "recipe.yaml", replace(tiny.CPU, assumed_memory=int(gib * 2**30)))
-    fitted = load_recipe(tmp_path / "recipe.yaml")
-    assert (bool(fitted.model.lora), fitted.peak_lr) == (is_lora, 0.01 if is_lora else 0.001)
+def test_a_model_too_large_for_the_host_gets_lora_or_a_message(recipe, large, tmp_path):
+    def fit(gib):
+        write_recipe(load_recipe(recipe, [f"model={{name: {large}}}"]), tmp_path / "recipe.yaml")
+        fit_to_host(tmp_path / "recipe.yaml", Ranks(torch.device("cuda"), assumed_memory=gib << 30))
+        fitted = load_recipe(tmp_path / "recipe.yaml")
+        return bool(fitted.model.lora), fitted.peak_lr
+
+    assert [fit(400), fit(48)] == [(False, 0.001), (True, 0.01)]
+    with pytest.raises(SystemExit, match="Even with LoRA"):
+        fit(8)

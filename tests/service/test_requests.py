@@ -122,6 +122,7 @@ def test_hyperparameters_reach_the_recipe(service, create):
                 "model.trust_remote_code=true": "overrides",
                 "rewards=[&a {type: math}, *a]": "overrides",
                 "run.steps=[": "overrides",
+                "run.steps=!!bool maybe": "overrides",
             }.items()
         ),
     ],
@@ -240,3 +241,11 @@ def test_by_default_it_is_on_loopback_with_a_kept_token_and_without_torch(tmp_pa
     assert (tmp_path / "state" / "token").stat().st_mode & 0o077 == 0
     sqlite3.connect(tmp_path / "state" / "service.sqlite").execute("PRAGMA user_version = 2").connection.close()
     assert "newer llm-rl" in subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lr"), [([], 2e-5), (["model.lora.rank=4", "data.system_prompt=**Be** brief"], 2e-4)]
+)
+def test_a_plain_job_gets_settings_for_a_cpu(service, create, overrides, lr):
+    recipe = recipe_of(service, create(overrides=overrides))
+    assert (recipe.peak_lr, recipe.run.steps, recipe.sampling.max_new_tokens) == (pytest.approx(lr), 40, 128)

@@ -5,7 +5,7 @@ import { showRollouts } from "./rollouts.js";
 
 const POLL_MILLISECONDS = 1500;
 const COLOURS = ["#3b6fe8", "#e07b1a", "#1d9e6b", "#c94a9c", "#8a63d9", "#16a0b5", "#b39a14", "#d9503f"];
-const ACTIONS = { queued: ["pause", "cancel"], running: ["pause", "cancel"], paused: ["resume", "cancel"] };
+const ACTIONS = { queued: ["pause", "cancel"], running: ["pause", "cancel"], paused: ["resume", "cancel"], failed: ["resume"] };
 
 let newest = 0;
 let runs = [];
@@ -16,9 +16,10 @@ const complain = (error) => say(byId("trouble"), error.message);
 
 async function refresh() {
   const turn = ++newest;
-  const listed = (await api("runs")).data;
+  const listed = await api("runs");
   if (turn !== newest) return;
-  runs = listed;
+  runs = listed.data;
+  drawIfChanged(byId("evaluations"), listed.evaluations, () => listed.evaluations.map(evaluation));
   if (!chosen().length && runs.length) history.replaceState(null, "", `#${runs[0].id}`);
   showList();
   const shown = await Promise.all(
@@ -33,6 +34,13 @@ async function refresh() {
   byId("welcome").hidden = runs.length > 0;
   byId("run").hidden = !shown.length;
   if (shown.length) showRuns(shown);
+}
+
+// It takes its turn on the devices, so it explains why a job waits.
+function evaluation(id) {
+  const onclick = () => api(`evaluations/${id}/cancel`, { method: "POST" }).then(refresh).catch(complain);
+  const name = element("a", {}, `evaluation ${id.slice(8, 14)}`);
+  return element("div", { className: "entry" }, name, element("button", { onclick }, "Cancel"));
 }
 
 function ago(time) {

@@ -72,4 +72,8 @@ export async function askForJob(onStarted) {
 }
 
 form.onchange = showUploads;
+fields.recipe.onchange = () => {
+  const isUntouched = ["", fields.reward.options[0].value].includes(fields.reward.value);
+  if (isUntouched) fields.reward.value = fields.recipe.value ? "" : fields.reward.options[0].value;
+};
 fields.close.onclick = () => dialog.close();
