@@ -50,7 +50,7 @@ def measure(recipe: Recipe) -> Row:
 
     for owner, name in ((EmbeddedSampler, "sample"), (Learner, "update"), (Learner, "_minibatches")):
         time_calls(owner, name)
-    EmbeddedSampler._stopped = lambda *_: False  # type: ignore[method-assign, assignment]
+    EmbeddedSampler._stopped = lambda *_: False  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as folder:
         run = [f"run={{dir: {folder}, steps: 2}}"]
         row = llm_rl.train(recipe, run, rewards=[reward_models.math_reward, mixed]).metrics[-1]

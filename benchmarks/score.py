@@ -1,19 +1,18 @@
 """Times llm-rl and TRL from the start to a held-out score on `arithmetic`, on a CPU.
 
-    .venv-vllm/bin/python -m benchmarks.score
+    .venv-vllm/bin/python -m benchmarks.score RUNS.jsonl
 
-Each side's learning rate is tuned on seed 0. One judge scores both sides after every step, off the clock.
-Each run is printed as a line of JSON as soon as it ends.
+Each side's learning rate is tuned over three seeds. One judge scores both sides after every step, off the clock.
 """
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -42,9 +41,11 @@ WORKLOAD = [
     "algorithm={kl: {coef: 0}}",
     "optimizer={beta2: 0.999}",
     "evaluation.limit=100",
-    "run={steps: 20, eval_every: 0}",
+    "run={steps: 10, eval_every: 0}",
 ]
-_SWEEP_GROUPS = 2
+# The likeliest first. TRL's bf16 weights round part of each update away, so it needs higher rates.
+RATES = {"llm-rl": (5e-5, 1e-4, 2e-5), "trl": (1e-4, 2e-4, 5e-5)}
+_SEEDS, _SWEEP_GROUPS = 3, 2
 
 
 class _Finished(Exception):
@@ -126,54 +127,60 @@ def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
     return race.result()
 
 
-def results(recipe: Recipe, candidates: list[Settings], rates: list[float], seeds: int, target: float) -> Iterator[Row]:
-    if len(candidates) > 1:
-        batch = Batch(in_fresh_process(partial(sample_groups, recipe))[:_SWEEP_GROUPS])
-        sweep = {each: try_trl(in_fresh_process, recipe, batch, each) for each in candidates}
-        candidates = ranked(sweep)
-        yield {"trl_sweep": sweep_summary(sweep)}
-    sides: dict[str, Callable[[Recipe, float], Row]] = {"llm-rl": race_ours, "trl": partial(race_trl, candidates[0])}
+class Runs:
+    """Every run is appended to a file, and one that the file already decides is not run again."""
 
-    def run(side: str, lr: float, seed: int, steps: int | None) -> Row:
-        changed = load_recipe(recipe, [f"optimizer.lr={lr}", f"run.seed={seed}", f"run.steps={steps}"])
-        return {"side": side, "lr": lr, "seed": seed} | in_fresh_process(partial(sides[side], changed, target))
+    def __init__(self, recipe: Recipe, settings: Settings, target: float, log: Path) -> None:
+        self._recipe, self._target, self._log = recipe, target, log
+        self._sides: dict[str, Callable[..., Row]] = {"llm-rl": race_ours, "trl": partial(race_trl, settings)}
 
-    runs: dict[str, list[Row]] = {side: [] for side in sides}
+    def within(self, steps: int, side: str, lr: float, seed: int) -> Row | None:
+        """None unless it reaches the score in so many steps."""
+        name: Row = {"side": side, "lr": lr, "seed": seed}
+        known = map(json.loads, self._log.read_text().splitlines() if self._log.exists() else [])
+        row = next(
+            (r for r in known if name.items() <= r.items() and (r["reached"] or len(r["scores"]) >= steps)), None
+        )
+        if row is None:
+            recipe = load_recipe(self._recipe, [f"optimizer.lr={lr}", f"run.seed={seed}", f"run.steps={steps}"])
+            row = name | in_fresh_process(partial(self._sides[side], recipe, self._target))
+            with self._log.open("a") as log:
+                print(json.dumps(row), file=log)
+        return row if row["reached"] and len(row["scores"]) <= steps else None
+
+
+def tuned(runs: Runs, side: str, rates: Sequence[float], steps: int) -> Row | None:
+    """The median run at the rate whose median is fewest steps. One seed may favour a lucky, unstable rate."""
+    best = None
     for lr in rates:
-        for side, best in runs.items():
-            # A rate has lost once it has taken as many steps as the best so far.
-            if steps := len(best[0]["scores"]) - 1 if best else recipe.run.steps:
-                yield (row := run(side, lr, 0, steps))
-                runs[side] = [row] if row["reached"] else best
-    if not all(runs.values()):
-        raise SystemExit("A side reached the score at no learning rate. Lower --target, or try other --rates.")
-    for seed in range(1, seeds):
-        for side, rows in runs.items():
-            rows.append(run(side, rows[0]["lr"], seed, recipe.run.steps))
-            yield rows[-1]
-    yield {"trl_best": str(candidates[0]), **{side: _medians(rows) for side, rows in runs.items()}}
-
-
-def _medians(rows: list[Row]) -> Row:
-    """A run that never reached the score counts as endless."""
-    training = [row["seconds"] if row["reached"] else float("inf") for row in rows]
-    whole = [seconds + row["start_up_seconds"] for seconds, row in zip(training, rows, strict=True)]
-    return {"lr": rows[0]["lr"], "seconds": statistics.median(training), "with_start_up": statistics.median(whole)}
+        reached: list[Row] = []
+        for seed in range(_SEEDS):
+            if steps and seed - len(reached) <= _SEEDS // 2:  # else this rate has lost
+                reached += filter(None, [runs.within(steps, side, lr, seed)])
+        if len(reached) > _SEEDS // 2:
+            best = sorted(reached, key=lambda row: row["seconds"])[_SEEDS // 2]
+            steps = len(best["scores"]) - 1
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("log", type=Path, help="a file for each run's results; use a new one for other settings")
     parser.add_argument("overrides", nargs="*", help="changes to the workload, as key=value")
-    parser.add_argument("--target", type=float, default=0.3, help="greedy pass@1")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 2e-4, 5e-5], help="the likeliest first")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8, 16], help="TRL's sizes to sweep")
+    parser.add_argument("--target", type=float, default=0.45, help="greedy pass@1")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL's sizes to sweep")
     parser.add_argument("--weights", nargs="+", default=["float32", "bfloat16"], help="TRL's weight dtypes to sweep")
     arguments = parser.parse_args()
     recipe = load_recipe("quickstart", [*WORKLOAD, *arguments.overrides])
     candidates = [Settings(weights, size) for weights in arguments.weights for size in arguments.micro_batches]
-    for row in results(recipe, candidates, arguments.rates, arguments.seeds, arguments.target):
-        print(json.dumps(row), flush=True)
+    if len(candidates) > 1:
+        batch = Batch(in_fresh_process(partial(sample_groups, recipe))[:_SWEEP_GROUPS])
+        sweep = {each: try_trl(in_fresh_process, recipe, batch, each) for each in candidates}
+        candidates = ranked(sweep)
+        print(json.dumps({"trl_sweep": sweep_summary(sweep)}), flush=True)
+    runs = Runs(recipe, candidates[0], arguments.target, arguments.log)
+    for side, rates in RATES.items():
+        print(json.dumps({side: tuned(runs, side, rates, recipe.run.steps or 0)}), flush=True)
 
 
 if __name__ == "__main__":

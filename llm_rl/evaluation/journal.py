@@ -30,7 +30,7 @@ class Journal:
         return [Group(request.prompt, [Completion(*fields) for fields in rows], 0) for request, rows in stored]
 
     def write(self, sampler: str, requests: Sequence[Request], groups: Sequence[Group]) -> None:
-        rows = [[(c.token_ids, [], c.truncated) for c in group.completions] for group in groups]
+        rows: list[object] = [[(c.token_ids, [], c.truncated) for c in group.completions] for group in groups]
         replace_text(self._path(sampler, requests), json.dumps(rows))
 
     def discard(self) -> None:

@@ -81,7 +81,7 @@ def _recipe(target: Target, settings: Settings) -> Recipe:
     if temperature is None:
         temperature = own.sampling.temperature if settings.samples > 1 else 0.0
     max_new_tokens = own.sampling.max_new_tokens if settings.max_new_tokens is None else settings.max_new_tokens
-    tree = own.model_dump(include={"model", "data", "rewards"}) | {
+    tree: dict[str, Any] = own.model_dump(include={"model", "data", "rewards"}) | {
         "sampling": {"max_new_tokens": max_new_tokens},
         "algorithm": {"kl": {"coef": 0.0}},
         "evaluation": {"limit": settings.limit, "samples": settings.samples, "temperature": temperature},

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
+from llm_rl.records import Row
 from llm_rl.service.host import Host
 from llm_rl.service.refusals import Json, Refusal
 from llm_rl.service.store import Store
@@ -38,7 +39,7 @@ def run_routes(host: Host, store: Store) -> APIRouter:
             for job in store.page("fine_tuning.job", None, _LISTED_JOBS)["data"]
         ]
         evaluations = [job.id for job in store.active_jobs() if job.shown["object"] == "evaluation.job"]
-        others = []
+        others: list[Row] = []
         for run_id, (name, path) in finder.runs().items():
             with suppress(FileNotFoundError):
                 others.append({"id": run_id, "name": name, "time": int((path / "metrics.jsonl").stat().st_mtime)})

@@ -24,7 +24,7 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
     train = _data(request.training_file, "training_file", store)
     held_out = request.validation_file and _data(request.validation_file, "validation_file", store)
     recipe = job_recipe(request, model, train, held_out, host)
-    shown = request.model_dump(mode="json", exclude={"suffix", "seed", "hyperparameters", "integrations"}) | {
+    shown: Row = request.model_dump(mode="json", exclude={"suffix", "seed", "hyperparameters", "integrations"}) | {
         "seed": recipe.run.seed,
         "hyperparameters": {"batch_size": recipe.sampling.prompts_per_step, "n_epochs": recipe.data.passes or "auto"},
         "integrations": [],
@@ -78,7 +78,7 @@ def _check_still_on_offer(recipe: Recipe, host: Host) -> None:
 
 
 def _job(kind: Kind, prefix: str, shown: Row, private: Row) -> Record:
-    state = {"status": "queued", "error": None, "finished_at": None, "result_files": []}
+    state: Row = {"status": "queued", "error": None, "finished_at": None, "result_files": []}
     return Record(new_object(kind, new_id(prefix), **shown, **state), private | {"devices": None, "restarts": 0})
 
 

@@ -122,10 +122,10 @@ def test_every_method_gets_close_to_the_optimum(folder, method):
     model, optimum = tiny.load_naive(folder), max(REWARDS.values())
     assert oracle.value(oracle.policy_of(model)) < 0.4 * optimum
     with closing(EmbeddedSampler(learner.policy.scorer, frozenset([tiny.EOS]), 1 << 30)) as sampler:
-        for step in range(40):
+        for step in range(60):
             groups = sampler.sample([Request(Prompt("", list(PROMPT)), 64, HORIZON, 1.0, derive_seed(step))])
             rewards = [[REWARDS[(*completion.token_ids,)] for completion in groups[0].completions]]
             advantages = group_advantages(rewards, learner.recipe.algorithm.advantage)
-            learner.update(rollouts_of(groups, advantages, rewards), lr=3e-3)
+            learner.update(rollouts_of(groups, advantages, rewards), lr=1e-3)
     model.load_state_dict(dict(learner.policy.weights()))
     assert oracle.value(oracle.policy_of(model)) > 0.95 * optimum
