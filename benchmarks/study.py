@@ -55,7 +55,7 @@ def train(folder: Path, method: str, seed: int, overrides: Sequence[str]) -> Tra
         "run": {"dir": str(folder / f"{method}-{seed}"), "steps": 12, "seed": seed},
     }
     train_rows, test_rows = (
-        [{"prompt": f"{row['prompt'][8:-1]} =", "answer": row["answer"]} for row in arithmetic_rows(split)]
+        [{"prompt": f"Answer: {row['prompt'][8:-1]} =", "answer": row["answer"]} for row in arithmetic_rows(split)]
         for split in ("train", "test")
     )
     with redirect_stdout(sys.stderr):
