@@ -50,9 +50,9 @@ def train(folder: Path, method: str, seed: int, overrides: Sequence[str]) -> Tra
         "data": {"chat_template": False},
         "sampling": {"backend": "embedded", "prompts_per_step": 8, "group_size": 4, "max_new_tokens": 5},
         "algorithm": METHODS[method],
-        "optimizer": {"lr": 3e-4},
+        "optimizer": {"lr": 1e-4},
         "evaluation": {"limit": 100, "samples": 4, "temperature": 1.0},
-        "run": {"dir": str(folder / f"{method}-{seed}"), "steps": 12, "seed": seed},
+        "run": {"dir": str(folder / f"{method}-{seed}"), "steps": 10, "seed": seed},
     }
     train_rows, test_rows = (
         [{"prompt": f"Answer: {row['prompt'][8:-1]} =", "answer": row["answer"]} for row in arithmetic_rows(split)]
