@@ -55,7 +55,8 @@ class Sharding:
 
     def deepspeed_config(self, dtype: torch.dtype, device: torch.device, elements: int) -> dict[str, Any]:
         """`elements` keeps a small model from getting buffers larger than itself."""
-        bucket, on_host = min(BUCKET_ELEMENTS, elements), {"device": "cpu", "pin_memory": device.type == "cuda"}
+        bucket = min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes only even sizes
+        on_host = {"device": "cpu", "pin_memory": device.type == "cuda"}
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         if self.stage == 3:
             zero |= {"overlap_comm": False, "stage3_prefetch_bucket_size": bucket, "sub_group_size": 4 * bucket}
