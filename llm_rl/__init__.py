@@ -68,7 +68,8 @@ def evaluate(
     from llm_rl.config import RunConfig
     from llm_rl.watchdog import watching_ranks
 
-    if hasattr(data, "features"):
+    is_rows = isinstance(data, list) and any(isinstance(row, Mapping) and "name" not in row for row in data)
+    if is_rows or hasattr(data, "features"):
         data, dataset = (), data
     names = [str(name) for name in ([targets] if isinstance(targets, str | Path) else targets)]
     sources = data if isinstance(data, list | tuple) else [] if data is None else [data]

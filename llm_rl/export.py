@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from llm_rl.errors import InputError, writing_to
-from llm_rl.evaluation.targets import Target, expand
+from llm_rl.evaluation.targets import Target, enclosing_run, expand
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_model
 from llm_rl.policy.saving import write_model
@@ -26,6 +26,8 @@ def export_model(source: str, folder: Path, dtype: str | None) -> Path:
         raise InputError(f"There is no folder {source}. Name a run's folder or one of its checkpoints.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
+    if enclosing_run(folder):
+        raise InputError(f"{folder} is among a run's checkpoints, and would be taken for one. Name another folder.")
     target = expand(source)[-1]
     description, card = describe_model(target.model), _card(target)
     # An adapter's changes are often too small to survive being added to bf16 weights.

@@ -46,7 +46,6 @@ def run_evaluation(
     report: Path | None,
     plot: Path | None,
 ) -> Evaluation:
-    _check_outputs(report, plot)
     if not (targets := find_targets(names)):
         raise InputError("Name a model, a checkpoint or a run to evaluate.")
     # Every rank holds whole weights, and takes a share of the problems.
@@ -57,6 +56,9 @@ def run_evaluation(
         models = {target: describe_model(target.model) for target in members}
         jobs = prepare(next(iter(models)), sources, dataset, settings)
         families.append((models, jobs, Engine(list(jobs.values()), ranks, has_memory_share)))
+
+    tables = (problems.table for _, jobs, _ in families for job in jobs.values() for problems in job.held_out)
+    _check_outputs(report, plot, [Path(table.name) for table in tables])
 
     results: list[Row] = []
     rates: dict[str, dict[str, Rates]] = defaultdict(dict)
@@ -82,13 +84,25 @@ def run_evaluation(
     return evaluation
 
 
-def _check_outputs(report: Path | None, plot: Path | None) -> None:
+def _check_outputs(report: Path | None, plot: Path | None, inputs: list[Path]) -> None:
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise InputError(f"The plot's name, {plot}, must end in one of {', '.join(_PLOT_SUFFIXES)}.")
     for path in filter(None, (report, plot)):
+        if path.resolve() in map(Path.resolve, inputs) or (path.exists() and not _may_be_replaced(path)):
+            raise InputError(f"Cannot write {path}, which holds something else. Name another file.")
+        inputs = [*inputs, path]
         folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"Cannot write {path}. Name an ordinary file in a folder that you can write to.")
+
+
+def _may_be_replaced(path: Path) -> bool:
+    """Only an empty file, a picture or an earlier report: data and a run's own files end in .json too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = b"".join(file.read(64).split())
+    return path.suffix.lower() in _PLOT_SUFFIXES or start in (b"", b"{}") or start.startswith(b'{"results":')
 
 
 def _scored(
@@ -147,11 +161,10 @@ def _with_comparisons(results: list[Row], rates: dict[str, dict[str, Rates]]) ->
         evaluation.comparisons.extend({"data": data} | row for row in comparisons)
         evaluation.notes.extend(f"{data}: {note}" for note in notes)
     if (cut_off := max(row["truncated"] for row in results)) > _MANY_CUT_OFF:
-        evaluation.notes.append(f"Up to {cut_off:.0%} of a target's replies were cut off. See --max-new-tokens.")
+        evaluation.notes.append(f"Up to {cut_off:.0%} of a target's replies were cut off at the limit on new tokens.")
     conditions = [row["settings"] | {f"data.{k}": v for k, v in row["settings"]["data"].items()} for row in results]
     if differing := [key for key in _CONDITIONS if len({repr(each[key]) for each in conditions}) > 1]:
         evaluation.notes.append(
-            f"The targets differ in {', '.join(differing)}, so a difference may not be the models' own. "
-            "--set and the other options apply to all of them alike."
+            f"The targets differ in {', '.join(differing)}, so a difference may not be the models' own."
         )
     return evaluation

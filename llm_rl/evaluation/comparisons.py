@@ -31,7 +31,8 @@ def compare(targets: Mapping[str, Rates]) -> tuple[list[Row], list[str]]:
     The intervals are widened so that the chance of any false verdict among them stays near 5%.
     """
     first, *others = targets
-    best = max(targets, key=lambda name: statistics.fmean(targets[name].values() or [0]))
+    scores = {name: statistics.fmean(rates.values() or [0]) for name, rates in targets.items()}
+    best, *tied = (name for name, score in scores.items() if score == max(scores.values()))
     pairs = [(name, first) for name in others]
     pairs += [(best, name) for name in others if best not in (first, name)]
     # The best is picked after the fact, so every pair that could have been compared counts.
@@ -40,10 +41,10 @@ def compare(targets: Mapping[str, Rates]) -> tuple[list[Row], list[str]]:
         {"target": name, "baseline": baseline} | paired(targets[name], targets[baseline], confidence)
         for name, baseline in pairs
     ]
-    if len(targets) < 3:
+    if len(targets) < 3 or tied == others:
         return rows, []
     note = (
-        f"{best} scores highest. It was picked from {len(targets)} on these same problems, so its score is "
-        "likely too high: confirm it on other problems."
+        f"{best} {'ties for' if tied else 'has'} the highest score. It was picked from {len(targets)} on these same "
+        "problems, so its score is likely too high: confirm it on other problems."
     )
     return rows, [note]

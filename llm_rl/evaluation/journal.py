@@ -20,7 +20,7 @@ class Journal:
 
     def __init__(self, report: Path | None) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = report.with_name(f"{report.name}.partial") if report else cache / "llm-rl"
+        self._folder = Path(f"{report}.partial") if report else cache / "llm-rl"
         self._used: set[Path] = set()
 
     def read(self, sampler: str, requests: Sequence[Request]) -> list[Group] | None:

@@ -45,7 +45,10 @@ class Settings:
         for override in self.overrides:
             key = override.partition("=")[0].strip()
             if not any(f"{key}.".startswith(f"{known}.") for known in _SETTINGS_THAT_APPLY):
-                raise InputError(f"{key} has no bearing on an evaluation. These do: {', '.join(_SETTINGS_THAT_APPLY)}.")
+                raise InputError(
+                    f"--set does not take {key}. Data and sampling have options of their own, such as --data and "
+                    f"--temperature. It takes: {', '.join(_SETTINGS_THAT_APPLY)}."
+                )
 
 
 def prepare(target: Target, sources: Sequence[Any], dataset: Rows | None, settings: Settings) -> dict[str, Job]:
@@ -57,15 +60,17 @@ def prepare(target: Target, sources: Sequence[Any], dataset: Rows | None, settin
     if jobs:
         return jobs
     if not (recipe.data.eval or recipe.data.holdout):
-        raise InputError(f"{target.name} has no held-out data of its own. Name some, such as with --data gsm8k.")
+        raise InputError(
+            f"{target.conditions or target.name} has no held-out data. Name some, such as with --data gsm8k."
+        )
     return _held_out_job(target, recipe, settings)
 
 
 def _held_out_job(target: Target, recipe: Recipe, settings: Settings) -> dict[str, Job]:
     job, data = prepare_job(recipe, settings.rewards, trains=False), recipe.data
     key = "the evaluation data"
-    if target.run and job.identity()[key] != RunFolder(target.run).identity()[key]:
-        change = f"The held-out data of {target.run} has changed since training, or is read in another way."
+    if target.conditions and job.identity()[key] != RunFolder(target.conditions).identity()[key]:
+        change = f"The held-out data of {target.conditions} has changed since training, or is read in another way."
         if data.holdout:
             raise InputError(
                 f"{change} It could now hold training problems. Undo that, or name other data with --data."
@@ -91,11 +96,12 @@ def _recipe(target: Target, settings: Settings) -> Recipe:
         tree["sampling"]["backend"] = "embedded"
     if target.run is None:
         tree["model"]["lora"] = lora_of(describe_model(target.model))
-    elif not settings.rewards and not any(override.startswith("rewards") for override in settings.overrides):
-        trained_on = list(RunFolder(target.run).identity()["rewards"])
+    names_rewards = settings.rewards or any(override.startswith("rewards") for override in settings.overrides)
+    if target.conditions and not names_rewards:
+        trained_on = list(RunFolder(target.conditions).identity()["rewards"])
         if trained_on != [reward.name for reward in build_rewards(own.rewards, own.sampling.max_new_tokens)]:
             raise InputError(
-                f"{target.run} was trained on functions passed from Python ({', '.join(trained_on)}). "
+                f"{target.conditions} was trained on functions passed from Python ({', '.join(trained_on)}). "
                 "Pass them as rewards=, or name rewards with --set 'rewards=[{type: math}]'."
             )
     for reward in tree["rewards"]:  # a penalty made for the run's own limit must not refuse a shorter one

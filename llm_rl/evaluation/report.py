@@ -24,7 +24,8 @@ class Evaluation:
             rows = [row for row in self.results if row["data"] == data]
             settings = rows[0]["settings"]
             drawn = f"{settings['samples']} a problem at temperature {settings['temperature']:g}"
-            yield f"{data}: replies that score 1 on '{rows[0]['main_reward']}', of {drawn}"
+            rewards = " or ".join(dict.fromkeys(row["main_reward"] for row in rows))
+            yield f"{data}: replies that score 1 on {rewards}, of {drawn}"
             yield from _table(rows)
             comparisons = [row for row in self.comparisons if row["data"] == data]
             if comparisons:

@@ -1,9 +1,11 @@
 """From what the user names to the models that are scored, each with the recipe that prompts and grades it."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llm_rl.config import Recipe
 from llm_rl.errors import InputError
@@ -19,23 +21,50 @@ class Target:
     model: str
     run: Path | None = None
     step: int | None = None
+    rival: Path | None = None
+    """For a model outside any run: the run that it is compared with."""
+
+    @property
+    def conditions(self) -> Path | None:
+        """The run whose prompts and rewards it gets."""
+        return self.run or self.rival
 
     def recipe(self) -> Recipe:
-        """It names the model that the run started from."""
-        if self.run is None:
-            return load_recipe({"model": {"name": self.model}})
-        recipe = load_recipe(self.run / "recipe.yaml")
-        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"name": _start(self.run)})})
+        """For a run, it names the model that the run started from."""
+        tree = _as_seen_from_here(self.conditions) if self.conditions else {"model": {}}
+        tree["model"] |= {"name": _start(self.run)} if self.run else {"name": self.model, "lora": None}
+        return load_recipe(tree)
+
+
+def _as_seen_from_here(run: Path) -> dict[str, Any]:
+    """A recipe's relative paths start where its run was started."""
+    recipe, origin = load_recipe(run / "recipe.yaml"), RunFolder(run).working_directory()
+    tree = recipe.model_dump()
+
+    def moved(name: str) -> str:
+        return os.path.normpath(origin / name) if origin != Path.cwd() and (origin / name).exists() else name
+
+    for side in ("train", "eval"):
+        tree["data"][side] = [dict(source) | {"name": moved(source.name)} for source in getattr(recipe.data, side)]
+    for reward in tree["rewards"]:
+        if reward["type"] == "model":
+            reward["name"] = moved(reward["name"])
+        elif reward["type"] == "python":
+            location, _, function = reward["function"].rpartition(":")
+            reward["function"] = f"{moved(location) if location.endswith('.py') else location}:{function}"
+    return tree
 
 
 def find_targets(names: Sequence[str]) -> list[Target]:
     found = [target for name in names for target in expand(name)]
-    starts = {_start(target.run): target.run for target in reversed(found) if target.run}
+    runs = [target.run for target in found if target.run]
+    starts = {_start(run): run for run in reversed(runs)}
     targets: dict[str, Target] = {}
     for target in found:
-        if target.run is None and (run := starts.get(target.model)):
-            log.info("%s is where %s started, so it gets that run's prompts and rewards.", target.name, run)
-            target = replace(target, run=run, step=0)
+        if runs and target.run is None:
+            own = starts.get(target.model)
+            target = replace(target, run=own, step=0) if own else replace(target, rival=runs[0])
+            log.info("%s gets the prompts and rewards of %s.", target.name, target.conditions)
         name, copies = target.name, 1
         while name in targets:
             name = f"{target.name} ({(copies := copies + 1)})"
@@ -53,12 +82,22 @@ def expand(name: str) -> list[Target]:
         checkpoints = [(str(folder.checkpoint_path(step)), step) for step in steps]
         start = Target(_start(run), _start(run), run, 0)
         return [start, *(Target(place, str(Path(place).resolve()), run, step) for place, step in checkpoints)]
+    if run_around := enclosing_run(path):
+        steps = run_around.checkpoint_steps()
+        if path.resolve() not in map(run_around.checkpoint_path, steps):
+            raise InputError(f"{name} is no checkpoint. Name the run, {run_around.path}, or one of its steps: {steps}.")
     if not path.exists():
         return [Target(name, name)]
-    path = path.resolve()
-    folder = RunFolder(path.parent.parent)
-    step = next((step for step in folder.checkpoint_steps() if folder.checkpoint_path(step) == path), None)
-    return [Target(name, str(path), folder.path, step) if step and folder.holds_a_run() else Target(name, str(path))]
+    step = int(path.resolve().name.removeprefix("step-")) if run_around else None
+    return [Target(name, str(path.resolve()), run_around.path if run_around else None, step)]
+
+
+def enclosing_run(path: Path) -> RunFolder | None:
+    """The run among whose checkpoints this lies."""
+    folders = (
+        RunFolder(each.parent) for each in (path.resolve(), *path.resolve().parents) if each.name == "checkpoints"
+    )
+    return next((folder for folder in folders if folder.holds_a_run()), None)
 
 
 def _start(run: Path) -> str:

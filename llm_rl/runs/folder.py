@@ -48,7 +48,10 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, identity: Mapping[str, Any], step: int, last_step: int) -> None:
         """Records the run, and forgets what an interrupted one logged after `step`, which will be run again."""
-        self._write_manifest({"has_saved": step > 0, "last_step": last_step, "identity": identity})
+        origin = os.path.relpath(Path.cwd(), self.path.resolve())  # relative, so that a project can move
+        self._write_manifest(
+            {"has_saved": step > 0, "last_step": last_step, "started_in": origin, "identity": identity}
+        )
         replace_text(self.path / "recipe.yaml", recipe_text(recipe))
         kept = range(step + 1 if step else 0)
         for name in ("metrics", "eval"):
@@ -89,6 +92,10 @@ class RunFolder:
 
     def identity(self) -> dict[str, Any]:
         return self._manifest()["identity"]
+
+    def working_directory(self) -> Path:
+        """Where the recipe's relative paths start."""
+        return (self.path.resolve() / self._manifest().get("started_in", Path.cwd())).resolve()
 
     def last_step(self) -> int | None:
         """As planned when the run last started, if that can be read."""

@@ -71,7 +71,7 @@ class Guard:
         has_cookie = may_use_cookie and _equal(request.cookies.get(cookie_name, ""), self._cookie)
         if path in _OPEN_PATHS or has_cookie or (scheme.lower() == "bearer" and _equal(given.strip(), self._token)):
             return None
-        if path == "/" and "text/html" in request.headers.get("accept", ""):
+        if path in ("/", "/docs") and "text/html" in request.headers.get("accept", ""):
             return HTMLResponse(self._sign_in, 401)
         message = "Send the service's token as 'Authorization: Bearer TOKEN'. For the openai client, it is the api_key."
         return error_response(Refusal(401, message, code="invalid_api_key"))

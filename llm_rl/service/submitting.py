@@ -51,12 +51,13 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
     sources = [_data(name, "data", store) if name in files else name for name in request.data]
     ids = filter(None, map(_JOB_ID.search, request.targets))
     trained = [store.get("fine_tuning.job", match[0], "targets") for match in ids]
-    if not request.data and not trained:
-        raise Refusal(400, "data must name a file or a benchmark, since no target has held-out data.", "data")
-    for job in trained:
+    recipes = [load_recipe(host.job_folder(job.id) / "recipe.yaml") for job in trained]
+    if not (request.data or (recipes and all(recipe.data.eval or recipe.data.holdout for recipe in recipes))):
+        raise Refusal(400, "Give data, a list of file ids or benchmarks: a target has no validation_file.", "data")
+    for job, recipe in zip(trained, recipes, strict=True):
         files += [] if request.data else job.private["inputs"][-1:]
         if not request.rewards:
-            _check_still_on_offer(load_recipe(host.job_folder(job.id) / "recipe.yaml"), host)
+            _check_still_on_offer(recipe, host)
     options = request.model_dump(exclude={"targets", "data", "rewards"}, exclude_none=True)
     arguments = ["eval", *targets, "--json=evaluation.json", *(f"--data={source}" for source in sources)]
     arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
@@ -67,6 +68,7 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
         raise Refusal(400, "The rewards' settings are over 20,000 characters.", "rewards")
     shown = request.model_dump(mode="json") | dict.fromkeys(["results", "comparisons", "notes"])
     names = dict(zip(targets + sources, request.targets + request.data, strict=True))
+    names |= {f"{host.folder}/{folder}/": "" for folder in ("jobs", "files")}
     return _job("evaluation.job", "evaljob", shown, {"arguments": arguments, "inputs": files, "names": names})
 
 

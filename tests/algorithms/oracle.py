@@ -7,7 +7,11 @@ import torch
 
 from tests import tiny
 
-TOKENS, HORIZON, PROMPT = 4, 3, (tiny.EOS,)  # no state ends in this token, so the model can tell the first from the rest
+TOKENS, HORIZON, PROMPT = (
+    4,
+    3,
+    (tiny.EOS,),
+)  # no state ends in this token, so the model can tell the first from the rest
 STATES = [
     state for length in range(HORIZON) for state in product(range(TOKENS), repeat=length) if tiny.EOS not in state
 ]

@@ -159,9 +159,28 @@ def test_a_share_that_would_now_hold_training_problems_is_refused(run):
         llm_rl.evaluate(run.run_dir, overrides=["data.template=tell {prompt}"])
 
 
-def test_targets_with_different_prompts_are_pointed_out(run, adapter):
-    (*_, note) = llm_rl.evaluate([adapter, run.checkpoint], dataset=ROWS[:2], max_new_tokens=2).notes
-    assert "rewards, data.template" in note
+def test_another_model_gets_the_runs_conditions_and_another_run_is_pointed_out(run, adapter, recipe):
+    other = llm_rl.train(recipe, ["run.steps=1"]).checkpoint
+    evaluation = llm_rl.evaluate([adapter, run.checkpoint, other], ROWS[:2])
+    assert [row["replies"][0]["prompt"] for row in evaluation.results] == ["say item 0", "say item 0", "item 0"]
+    assert "differ in data.template," in evaluation.notes[-1]
+
+
+def test_a_run_is_evaluated_from_another_folder_and_nothing_of_it_is_overwritten(recipe, tmp_path, monkeypatch, capfd):
+    (tmp_path / "mine.py").write_text("def score(completions): return [1.0] * len(completions)")
+    monkeypatch.chdir(tmp_path)
+    llm_rl.train(recipe, ["run.steps=1", "data.train=data.jsonl", "rewards.0.function=mine.py:score"])
+    monkeypatch.chdir(tmp_path / "run")
+    assert [main(["eval", ".", "--json", "../e.json"]) for _ in range(2)] == [0, 0]
+    for arguments in (
+        ["eval", ".", "--json", "../data.jsonl"],
+        ["eval", ".", "--json", "run.json"],
+        ["eval", ".", "--json", "a.png", "--plot", "a.png"],
+        ["eval", "checkpoints/step-2"],
+        ["export", ".", "checkpoints/step-2"],
+    ):
+        assert main(arguments) == 2, arguments
+    assert "one of its steps: [1]" in capfd.readouterr().err
 
 
 def test_a_run_trained_on_python_functions_is_not_graded_by_other_rewards(recipe):
@@ -183,7 +202,7 @@ def test_a_run_trained_on_python_functions_is_not_graded_by_other_rewards(recipe
         (["--data", "arithmetic", "--top-p", "0"], "top-p"),
         (["--data", "arithmetic", "--plot", "a.txt"], ".png"),
         (["--data", "arithmetic", "--json", "."], "Cannot write"),
-        (["--data", "arithmetic", "--set", "optimizer.lr=1"], "no bearing"),
+        (["--data", "arithmetic", "--set", "optimizer.lr=1"], "options of their own"),
         (["./nowhere", "--data", "arithmetic"], "does not exist"),
     ],
 )

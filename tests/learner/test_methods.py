@@ -139,7 +139,12 @@ def test_adaptive_kl_measures_the_movement_after_its_last_step_and_uses_the_new_
 
 
 def test_a_steered_coefficient_holds_the_kl_near_its_target(recipe):
-    settings = ["run={steps: 40, eval_every: 0, save_every: 0}", f"run.dir={recipe.run.dir}", "algorithm.kl.coef=0.3", "optimizer.lr=2e-4"]
+    settings = [
+        "run={steps: 40, eval_every: 0, save_every: 0}",
+        f"run.dir={recipe.run.dir}",
+        "algorithm.kl.coef=0.3",
+        "optimizer.lr=2e-4",
+    ]
     free = llm_rl.train(recipe, settings).metrics[-10:]
     held = llm_rl.train(recipe, [*settings, "algorithm.kl.target=0.15", f"run.dir={recipe.run.dir}2"]).metrics[-10:]
     assert 0.07 < sum(row["kl"] for row in held) / 10 < 0.3 < sum(row["kl"] for row in free) / 10
