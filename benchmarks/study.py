@@ -82,7 +82,7 @@ def draw(results: dict[str, list[TrainingResult]], path: Path) -> None:
             steps = np.arange(1, values.shape[1] + 1)
             axes.plot(steps, values.mean(0), label=method)
             axes.fill_between(steps, values.min(0), values.max(0), alpha=0.08, linewidth=0)
-        axes.set(title=title, xlabel="step", ylim=(0, None))
+        axes.set(title=title, xlabel="step", yscale="log" if key == "past_band" else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

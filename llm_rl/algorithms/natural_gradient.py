@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-ITERATIONS = 10
-# The Fisher matrix of a batch is singular.
-DAMPING = 0.01
+ITERATIONS, TOLERANCE = 10, 0.05
+# As a share of the curvature along the gradient. With little, the step goes to the batch's rarest tokens, whose ratios
+# can grow a hundredfold at almost no cost in KL.
+DAMPING = 0.1
 
 
 def natural_step(gradient: Tensor, fisher_times: Callable[[Tensor], Tensor], max_kl: float) -> Tensor:
@@ -16,11 +17,14 @@ def natural_step(gradient: Tensor, fisher_times: Callable[[Tensor], Tensor], max
     solution, fisher_solution = torch.zeros_like(gradient), torch.zeros_like(gradient)
     residual, direction = gradient.clone(), gradient.clone()
     error = first_error = _dot(residual, residual)
+    damping = 0.0
     for _ in range(ITERATIONS):
-        if error <= 1e-10 * first_error:
+        if not error > TOLERANCE**2 * first_error:
             break
         product = fisher_times(direction)
-        damped = product + DAMPING * direction
+        if not (damping := damping or DAMPING * _dot(direction, product) / error) > 0:
+            break
+        damped = product + damping * direction
         size = error / _dot(direction, damped)
         solution.add_(direction, alpha=size)
         fisher_solution.add_(product, alpha=size)

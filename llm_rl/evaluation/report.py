@@ -23,9 +23,9 @@ class Evaluation:
         for data in dict.fromkeys(row["data"] for row in self.results):
             rows = [row for row in self.results if row["data"] == data]
             settings = rows[0]["settings"]
-            drawn = f"{settings['samples']} a problem at temperature {settings['temperature']:g}"
+            drawn = f"replies to each problem: {settings['samples']}, temperature: {settings['temperature']:g}"
             rewards = " or ".join(dict.fromkeys(row["main_reward"] for row in rows))
-            yield f"{data}: replies that score 1 on {rewards}, of {drawn}"
+            yield f"{data} (reward: {rewards}, {drawn})"
             yield from _table(rows)
             comparisons = [row for row in self.comparisons if row["data"] == data]
             if comparisons:

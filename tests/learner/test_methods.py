@@ -44,6 +44,7 @@ def exact_kl(model, rollouts, before):
 @pytest.mark.parametrize("budget", [8, 1000])
 def test_trpo_takes_the_dense_natural_gradient_step(model_folder, monkeypatch, budget):
     monkeypatch.setattr(natural_gradient, "ITERATIONS", 100)
+    monkeypatch.setattr(natural_gradient, "TOLERANCE", 1e-5)
     small = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 2, "num_hidden_layers": 1}
     folder = model_folder("llama", **small)
     model, learner = tiny.load_naive(folder), tiny.learner_for(folder, TRPO, f"memory.micro_batch_tokens={budget}")
@@ -52,8 +53,9 @@ def test_trpo_takes_the_dense_natural_gradient_step(model_folder, monkeypatch, b
     jacobian = torch.cat([rows[name].flatten(1) for name in before], 1).double()
     chances = distributions(model, rollouts, {}).detach().exp().double()
     fisher = jacobian.T @ (chances.flatten()[:, None] * jacobian) / len(chances)
-    damped = fisher + natural_gradient.DAMPING * torch.eye(len(fisher))
-    direction = torch.linalg.solve(damped, -flat(tiny.naive_gradient(model, rollouts)))
+    gradient = -flat(tiny.naive_gradient(model, rollouts))
+    damping = natural_gradient.DAMPING * (gradient @ fisher @ gradient) / (gradient @ gradient)
+    direction = torch.linalg.solve(fisher + damping * torch.eye(len(fisher)), gradient)
     expected = direction * (2 * 0.002 / (direction @ fisher @ direction)).sqrt()
 
     share = learner.update(rollouts, lr=0.0).others["step_share"]
