@@ -56,14 +56,17 @@ def generate(data: str) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="a JSON Lines file of GSM8K problems")
-    data, rates = parser.parse_args().data, []
+    parser.add_argument("--backends", nargs="+", default=["vllm", "embedded"])
+    arguments, rates = parser.parse_args(), []
+    data = arguments.data
     print(json.dumps({"row": "generate"} | in_fresh_process(partial(generate, data))), flush=True)
-    for backend in ("vllm", "embedded"):
+    for backend in arguments.backends:
         row = in_fresh_process(partial(evaluate, data, backend))
         rates.append(rates_by_problem(row["replies"], row["main_reward"]))
         keys = ("seconds", "completion_tokens", "problems", "pass@1", "interval", "truncated")
         print(json.dumps({"row": backend} | {key: row[key] for key in keys}), flush=True)
-    print(json.dumps({"row": "vllm against embedded"} | paired(rates[0], rates[1])))
+    if len(rates) == 2:
+        print(json.dumps({"row": "vllm against embedded"} | paired(rates[0], rates[1])))
 
 
 if __name__ == "__main__":

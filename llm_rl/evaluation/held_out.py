@@ -13,8 +13,9 @@ from reward_models.comparison import same_value
 def evaluation_requests(prompts: Sequence[Prompt], recipe: Recipe, top_p: float = 1.0) -> list[Request]:
     """The seeds are the same at every step, so that two scores differ by the weights and not by the draw."""
     config, max_new_tokens, seed = recipe.evaluation, recipe.sampling.max_new_tokens, recipe.run.seed
+    settings = config.samples, max_new_tokens, config.temperature
     return [
-        Request(prompt, config.samples, max_new_tokens, config.temperature, derive_seed(seed, "eval", index), top_p)
+        Request(prompt, *settings, derive_seed(seed, "eval", index), top_p, needs_logprobs=False)
         for index, prompt in enumerate(prompts)
     ]
 

@@ -142,4 +142,6 @@ class VllmSampler(Sampler):
 
 def _tokens_and_logprobs(output: Any) -> tuple[list[int], list[float]]:
     token_ids = list(output.token_ids)
+    if output.logprobs is None:
+        return token_ids, []
     return token_ids, [choices[token].logprob for token, choices in zip(token_ids, output.logprobs, strict=True)]

@@ -21,6 +21,8 @@ class Request:
     seed: int
     top_p: float = 1.0
     """For evaluation alone: draw only from the likeliest tokens that together reach this probability."""
+    needs_logprobs: bool = True
+    """Without, a completion's may be empty."""
 
 
 class Sampler(Protocol):

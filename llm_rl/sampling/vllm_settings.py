@@ -79,7 +79,7 @@ def sampling_parameters(request: Request, stop_ids: frozenset[int]) -> dict[str,
         "max_tokens": request.max_new_tokens,
         "seed": request.seed,
         "stop_token_ids": sorted(stop_ids),
-        "logprobs": 0,
+        "logprobs": 0 if request.needs_logprobs else None,
     }
 
 

@@ -95,6 +95,9 @@ class ServerSampler(Sampler):
                 version, name = link.weights
                 with suppress(ServerDown):
                     choices = await link.complete(body | {"model": name})
-                    outputs = [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+                    outputs = [
+                        (c["token_ids"], c["logprobs"]["token_logprobs"] if request.needs_logprobs else [])
+                        for c in choices
+                    ]
                     return group_of(request, outputs, self._stop_ids, version)
             await asyncio.sleep(0.1)
