@@ -23,7 +23,9 @@ def main() -> None:
         bars = axes.barh(places, step, 0.36, color=colour, label=label)
         axes.barh(places, sampling, 0.36, color="white", alpha=0.45)
         axes.bar_label(bars, [f" {row[side]['step']:.0f} s" for row in rows])
-    axes.set_yticks(range(len(rows)), [f"{row['row']}: {row['step_ratio']:.1f}x" for row in rows])
+    axes.set_yticks(
+        range(len(rows)), [f"{row['row']}: {row['trl']['step'] / row['llm-rl']['step']:.1f}x" for row in rows]
+    )
     axes.set(title="A whole step on two CPU cores", xlabel="Time, as a share of TRL's. The paler part is sampling.")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
