@@ -117,8 +117,8 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, dataset: Rows | No
     """Other data gets the run's template, and its columns where it has them."""
     data, given = recipe.data, {override.partition("=")[0].strip() for override in settings.overrides}
     own = next(iter(data.eval or data.train), data)
-    layout = {key: getattr(data if f"data.{key}" in given else own, key) for key in Layout.model_fields}
-    layout = {key: value if f"data.{key}" in given else value or getattr(data, key) for key, value in layout.items()}
+    of_source = {key: value for key, value in own if value and f"data.{key}" not in given}
+    layout = {key: of_source.get(key, getattr(data, key)) for key in Layout.model_fields}
 
     def job(layout: dict[str, str | None]) -> Job:
         tree = recipe.model_dump()
