@@ -143,11 +143,15 @@ def naive_logprobs(model, rollouts, temperature=1.0):
     return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
 
 
-def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None):
-    """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler."""
+def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, stem=0):
+    """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler.
+
+    `stem` further tokens go before every prompt.
+    """
     rng, rollouts = random.Random(0), []
+    shared = tuple(rng.choices(range(VOCABULARY), k=stem))
     for prompt_length, lengths in shape:
-        prompt = tuple(rng.choices(range(VOCABULARY), k=prompt_length))
+        prompt = shared + tuple(rng.choices(range(VOCABULARY), k=prompt_length))
         for length in lengths:
             advantage = advantages[len(rollouts)] if advantages else rng.uniform(-1, 1)
             completion = Completion([*rng.choices(range(3, VOCABULARY), k=length - 1), EOS], [-4.0] * length, False)

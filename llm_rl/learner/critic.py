@@ -12,7 +12,7 @@ _VALUE_COEF = 0.5
 
 class CriticLearner(Learner):
     def _score_old(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
-        for batch in (batch for minibatch in minibatches for batch in minibatch):
+        for batch in self._in_turn(minibatches):
             old, values = self._forward_with_values(batch)
             self._set_old(batch, old, tally)
             own_values = values.cpu().split([len(rollout) for rollout in batch.rollouts])

@@ -14,6 +14,8 @@ from llm_rl.policy.model import Policy
 StateKind = Literal["master", "exp_avg", "exp_avg_sq"]
 STATE_KINDS: tuple[StateKind, ...] = ("master", "exp_avg", "exp_avg_sq")
 
+_CPU_SLICE_ELEMENTS = 1 << 20
+
 
 class Engine(Protocol):
     """Every rank makes the same calls in the same order."""
@@ -86,5 +88,8 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     if master.grad is None:
         master.grad = parameter.grad.float()
     else:
-        master.grad += parameter.grad
+        # A CPU first makes an fp32 copy of what it adds. That of a slice stays in the cache.
+        size = _CPU_SLICE_ELEMENTS if master.is_cpu else master.numel()
+        for total, part in zip(master.grad.view(-1).split(size), parameter.grad.reshape(-1).split(size), strict=True):
+            total += part
     parameter.grad = None

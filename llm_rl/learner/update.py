@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from llm_rl.algorithms.kl import kl_estimate
 from llm_rl.algorithms.objective import bounded_log_ratio, has_gradient, token_objective, token_weights
@@ -22,6 +23,7 @@ from llm_rl.policy.model import Policy
 from llm_rl.policy.packing import plan_micro_batches
 from llm_rl.policy.scorers import FastScorer, Inputs
 from llm_rl.policy.shards import whole_shape
+from llm_rl.policy.stem import Stem, stem_worth_sharing
 from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Rollout, Row
 
@@ -63,6 +65,8 @@ class MicroBatch:
     weights: Tensor
     sampler: Tensor
     is_filler: bool
+    stem: Stem | None
+    """The same for a whole mini-batch."""
     reference: Tensor | None = None
     old: Tensor | None = None
     returns: Tensor | None = None
@@ -89,12 +93,12 @@ class Learner:
         tally, minibatches = Tally(), self._minibatches(rollouts)
         with torch.no_grad():
             if self._algorithm.kl.coef > 0:
-                self._score_reference([batch for minibatch in minibatches for batch in minibatch])
+                self._score_reference(minibatches)
             self._score_old(minibatches, tally)
             if not minibatches and not probe:
                 # Nothing to learn from, but a broken sampler looks just like this, so the gap is still measured.
                 probe = rollouts[:_GAP_PROBE_ROLLOUTS]
-            for batch in self._micro_batches(probe, [0.0] * len(probe)) if probe else ():
+            for batch in self._in_turn([self._micro_batches(probe, [0.0] * len(probe))] if probe else []):
                 differences = (self._forward(batch) - batch.sampler).abs()
                 if not batch.is_filler:
                     tally.add(probe_gap=differences)
@@ -137,7 +141,7 @@ class Learner:
                 self.engine.write(parameter, kind, self._ranks.broadcast(value))
             if kind == "master":
                 # A step that changes nothing makes the moments exist, and copies the master weights into the model.
-                self.engine.backward(self._forward(self._micro_batch([], [])).sum() * 0)
+                self.engine.backward(self._forward(self._micro_batch([], [], None)).sum() * 0)
                 self._step(lr=0.0)
         for state in self.engine.optimizer.state.values():
             state["step"].fill_(optimizer_steps)
@@ -145,7 +149,7 @@ class Learner:
 
     def _score_old(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
         # The first mini-batch's own forward pass will give its old log-probabilities.
-        for batch in (batch for minibatch in minibatches[1:] for batch in minibatch):
+        for batch in self._in_turn(minibatches[1:]):
             self._set_old(batch, self._forward(batch), tally)
 
     def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Tally) -> list[float]:
@@ -153,7 +157,7 @@ class Learner:
         norms = []
         for _ in range(self._algorithm.epochs):
             for minibatch in minibatches:
-                for batch in minibatch:
+                for batch in self._in_turn([minibatch]):
                     self.engine.backward(self._loss(batch, tally))
                 norms.append(self._step(lr))
                 self.optimizer_steps += math.isfinite(norms[-1])
@@ -162,7 +166,7 @@ class Learner:
     @torch.no_grad()
     def _measure_movement(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
         """After the last optimizer step, which the passes of the update itself do not see."""
-        for batch in (batch for minibatch in minibatches for batch in minibatch):
+        for batch in self._in_turn(minibatches):
             assert batch.old is not None
             divergences = kl_estimate(batch.old, batch.old, self._forward(batch))
             if not batch.is_filler:
@@ -183,20 +187,23 @@ class Learner:
         return minibatches
 
     def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[MicroBatch]:
-        budget = token_budget(self.recipe.memory, self.policy, self._ranks)
-        plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(self.policy.scorer, FastScorer))
+        scorer, budget = self.policy.scorer, token_budget(self.recipe.memory, self.policy, self._ranks)
+        plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(scorer, FastScorer))
+        stem = None
+        if isinstance(scorer, FastScorer) and (shared := stem_worth_sharing(rollouts, plan, budget)):
+            stem = Stem(scorer, shared)
         return [
-            self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices])
+            self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices], stem)
             for indices in plan[self._ranks.rank]
         ]
 
-    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> MicroBatch:
+    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float], stem: Stem | None) -> MicroBatch:
         scorer, is_filler = self.policy.scorer, not rollouts
         if is_filler:
             rollouts, weights = [_FILLER], [0.0]
         return MicroBatch(
             rollouts=rollouts,
-            inputs=scorer.prepare(rollouts),
+            inputs=(stem if stem and not is_filler else scorer).prepare(rollouts),
             lengths=scorer.tensor([len(rollout) for rollout in rollouts]),
             advantages=scorer.tensor([value for rollout in rollouts for value in rollout.advantages]),
             weights=scorer.tensor(
@@ -204,14 +211,22 @@ class Learner:
             ),
             sampler=scorer.tensor([value for rollout in rollouts for value in rollout.completion.logprobs]),
             is_filler=is_filler,
+            stem=stem,
         )
+
+    def _in_turn(self, minibatches: list[list[MicroBatch]], module: nn.Module | None = None) -> Iterator[MicroBatch]:
+        """Each micro-batch, ready for a pass through `module`, which by default is the policy."""
+        for minibatch in minibatches:
+            stem = minibatch[0].stem
+            with stem.computed(module or self.engine.module, self.engine.backward) if stem else nullcontext():
+                yield from minibatch
 
     def _forward(self, batch: MicroBatch) -> Tensor:
         return self.engine.module(batch.inputs, self.recipe.sampling.temperature)
 
-    def _score_reference(self, batches: Sequence[MicroBatch]) -> None:
+    def _score_reference(self, minibatches: list[list[MicroBatch]]) -> None:
         with self.policy.reference(self.engine.module) as reference:
-            for batch in batches:
+            for batch in self._in_turn(minibatches, reference):
                 batch.reference = reference(batch.inputs, self.recipe.sampling.temperature)
 
     def _set_old(self, batch: MicroBatch, old: Tensor, tally: Tally) -> None:

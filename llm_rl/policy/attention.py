@@ -86,7 +86,10 @@ def _repeat_heads(query: Tensor, states: Tensor) -> Tensor:
 
 
 class PackedAttention:
-    """The attention of one packed sequence. Its index tensors are built once and serve every layer and pass."""
+    """The attention of one packed sequence. Its index tensors are built once and serve every layer and pass.
+
+    Rows before the first span have keys and values, but no queries.
+    """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans, self._device = spans, device
@@ -151,9 +154,10 @@ class _Blocks:
                 first = len(query_rows) - own
                 output_rows[span.rows.start : span.rows.stop] = range(first, first + len(span.rows))
             self.shapes.append((len(block), queries, prefix + own))
-        self.query_rows, self.key_rows, self.output_rows = (
-            to_device(rows, device) for rows in (query_rows, key_rows, output_rows)
-        )
+        stem = spans[0].rows.start
+        # The output of a prefix's query is dropped, so any query can stand in for the stem's.
+        self.query_rows = (to_device(query_rows, device) - stem).clamp_(min=0)
+        self.key_rows, self.output_rows = to_device(key_rows, device), to_device(output_rows[stem:], device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         # One gather and one split for all blocks: a slice each would cost a full-size gradient each.

@@ -1,6 +1,6 @@
 """Log-probabilities of chosen tokens from hidden states, without ever holding the full logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,46 +29,64 @@ def capped_logits(products: Tensor, softcap: float | None) -> Tensor:
     return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
-def _tiles(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Slices of the vocabulary, each with the targets' columns, which may lie outside it.
+def _tile_width(weight: Tensor, tokens: int) -> int:
+    return min(max(128, TILE_ELEMENTS[weight.device.type] // tokens // 128 * 128), len(weight))
 
-    Tiling the vocabulary, not the tokens, writes each row of the weight's gradient once.
+
+def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Slices of the vocabulary, each with its products and the targets' columns, which may lie outside it.
+
+    Tiling the vocabulary, not the tokens, writes each row of the weight's gradient once. All tiles use the same
+    memory: malloc would give each one's back to the system, and faulting it in again can take as long as the product.
     """
-    width = max(128, TILE_ELEMENTS[weight.device.type] // len(targets) // 128 * 128)
+    width = _tile_width(weight, len(hidden))
+    memory = hidden.new_empty(len(hidden) * width)
     for start in range(0, len(weight), width):
-        yield slice(start, start + width), targets[:, None] - start
+        tile = slice(start, start + width)
+        products = memory[: len(hidden) * len(weight[tile])].view(len(hidden), -1)
+        yield tile, torch.mm(hidden, weight[tile].T, out=products), targets[:, None] - start
 
 
-def _fold_tile(
-    products: Tensor, columns: Tensor, chosen: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
-) -> None:
-    """Takes one tile into the targets' logits and the log of the softmax's denominator."""
-    logits, nearest = capped_logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
-    if temperature != 1:
-        logits /= temperature
-    torch.where(nearest == columns, logits.gather(1, nearest), chosen, out=chosen)
-    peak = logits.amax(1, keepdim=True)
-    torch.logaddexp(normaliser, logits.sub_(peak).exp_().sum(1, keepdim=True).log() + peak, out=normaliser)
+class _TorchSteps:
+    """What `kernels` does to a tile on a GPU."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor) -> None:
+        self._memory = hidden.new_empty(len(hidden) * _tile_width(weight, len(hidden)), dtype=torch.float32)
+
+    def fold_tile(
+        self, products: Tensor, columns: Tensor, chosen: Tensor, normaliser: Tensor, temperature: float,
+        softcap: float | None,
+    ) -> None:  # fmt: skip
+        """Takes one tile into the targets' logits and the log of the softmax's denominator."""
+        logits, nearest = self._logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+        if temperature != 1:
+            logits /= temperature
+        torch.where(nearest == columns, logits.gather(1, nearest), chosen, out=chosen)
+        peak = logits.amax(1, keepdim=True)
+        torch.logaddexp(normaliser, logits.sub_(peak).exp_().sum(1, keepdim=True).log() + peak, out=normaliser)
+
+    def tile_gradient(
+        self, products: Tensor, columns: Tensor, scale: Tensor, normaliser: Tensor, temperature: float,
+        softcap: float | None,
+    ) -> Tensor:  # fmt: skip
+        """Overwrites `products` with their gradient."""
+        logits, nearest = self._logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+        slope = (1 - (logits / softcap) ** 2) * scale if softcap else scale
+        if temperature != 1:
+            logits /= temperature
+        probabilities = logits.sub_(normaliser).exp_()
+        return products.copy_(probabilities.scatter_add_(1, nearest, -(nearest == columns).float()).mul_(slope))
+
+    def _logits(self, products: Tensor, softcap: float | None) -> Tensor:
+        return capped_logits(self._memory[: products.numel()].view_as(products).copy_(products), softcap)
 
 
-def _tile_gradient(
-    products: Tensor, columns: Tensor, scale: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
-) -> Tensor:
-    """The gradient of `products`, which it may overwrite."""
-    logits, nearest = capped_logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
-    slope = (1 - (logits / softcap) ** 2) * scale if softcap else scale
-    if temperature != 1:
-        logits /= temperature
-    probabilities = logits.sub_(normaliser).exp_()
-    return probabilities.scatter_add_(1, nearest, -(nearest == columns).float()).mul_(slope).to(products.dtype)
-
-
-def _tile_steps(device: torch.device) -> tuple[Callable[..., None], Callable[..., Tensor]]:
-    if not has_triton(device):
-        return _fold_tile, _tile_gradient
+def _tile_steps(hidden: Tensor, weight: Tensor) -> Any:
+    if not has_triton(hidden.device):
+        return _TorchSteps(hidden, weight)
     from llm_rl.policy import kernels
 
-    return kernels.fold_tile, kernels.tile_gradient
+    return kernels
 
 
 class _TiledLogProbs(torch.autograd.Function):
@@ -76,11 +94,11 @@ class _TiledLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, softcap: float | None
     ) -> Tensor:
-        fold, _ = _tile_steps(hidden.device)
+        fold = _tile_steps(hidden, weight).fold_tile
         chosen = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
         normaliser = torch.full_like(chosen, -torch.inf)
-        for tile, columns in _tiles(weight, targets):
-            fold(hidden @ weight[tile].T, columns, chosen, normaliser, temperature, softcap)
+        for _, products, columns in _tiles(hidden, weight, targets):
+            fold(products, columns, chosen, normaliser, temperature, softcap)
         ctx.save_for_backward(hidden, weight, targets, normaliser)
         ctx.settings = temperature, softcap
         return (chosen - normaliser)[:, 0]
@@ -89,12 +107,12 @@ class _TiledLogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
         temperature, softcap = ctx.settings
-        _, gradient = _tile_steps(hidden.device)
+        gradient = _tile_steps(hidden, weight).tile_gradient
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         scale = grad[:, None] / -temperature
-        for tile, columns in _tiles(weight, targets):
-            logits_grad = gradient(hidden @ weight[tile].T, columns, scale, normaliser, temperature, softcap)
+        for tile, products, columns in _tiles(hidden, weight, targets):
+            logits_grad = gradient(products, columns, scale, normaliser, temperature, softcap)
             hidden_grad += logits_grad @ weight[tile]
             if weight_grad is not None:
                 torch.mm(logits_grad.T, hidden, out=weight_grad[tile])

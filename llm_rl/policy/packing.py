@@ -12,21 +12,24 @@ class Span:
     """The rows of a packed sequence that one prompt or completion takes, and the rows of the prompt before it."""
 
     rows: range
-    prefix: range = range(0)
+    prefix: Sequence[int] = ()
 
 
 @dataclass
 class Layout:
     """Prompts and completions in one row of tokens, with no padding."""
 
+    stem: int = 0
+    """The spans' first rows belong to a stem, which is computed apart and is in none of the lists."""
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     predicting_rows: list[int] = field(default_factory=list)
     """For each completion token in turn, the row whose output predicts it."""
 
-    def add(self, token_ids: Sequence[int], prefix: range = range(0)) -> range:
-        rows = range(len(self.token_ids), len(self.token_ids) + len(token_ids))
+    def add(self, token_ids: Sequence[int], prefix: Sequence[int] = ()) -> range:
+        start = self.stem + len(self.token_ids)
+        rows = range(start, start + len(token_ids))
         self.token_ids += token_ids
         self.positions += range(len(prefix), len(prefix) + len(rows))
         if rows:
@@ -34,14 +37,14 @@ class Layout:
         return rows
 
 
-def lay_out(rollouts: Sequence[Rollout]) -> Layout:
-    layout = Layout()
+def lay_out(rollouts: Sequence[Rollout], stem: int = 0) -> Layout:
+    layout = Layout(stem)
     for prompt_ids, siblings in groupby(rollouts, key=lambda rollout: rollout.prompt_ids):
-        prompt = layout.add(prompt_ids)
+        prompt = [*range(stem), *layout.add(prompt_ids[stem:], range(stem))]
         for rollout in siblings:
             # The prompt's last row predicts the first token, and the last token predicts nothing.
             rows = layout.add(rollout.completion.token_ids[:-1], prompt)
-            layout.predicting_rows += [prompt[-1], *rows]
+            layout.predicting_rows += [row - stem for row in (prompt[-1], *rows)]
     return layout
 
 

@@ -68,8 +68,8 @@ class FastScorer(_Scorer):
         softcap = getattr(model.config, "final_logit_softcapping", None)
         self.output_layer = OutputLayer(model.get_output_embeddings().weight, softcap)
 
-    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
-        layout = lay_out(rollouts)
+    def prepare(self, rollouts: Sequence[Rollout], stem: int = 0) -> Inputs:
+        layout = lay_out(rollouts, stem)
         attend = PackedAttention(layout.spans, self.model.device)
         arguments = {"positions": self.tensor([layout.positions]), "attend": attend}
         rows = self.tensor(layout.predicting_rows)

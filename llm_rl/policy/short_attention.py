@@ -7,7 +7,8 @@ from torch import Tensor
 
 # The weights are kept for the backward pass, so memory grows with the square of the length.
 MAX_KEYS = 1024
-_CHUNK_SCORES = 1 << 19  # stays in the cache
+# Scores held at once, so that they stay in the cache.
+_FORWARD_SCORES, _BACKWARD_SCORES = 1 << 19, 1 << 21
 
 
 def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
@@ -19,8 +20,8 @@ def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sca
     return _ShortAttention.apply(*states, bias, scale).view(query.shape)
 
 
-def _chunks(weights: Tensor) -> list[slice]:
-    step = max(2, _CHUNK_SCORES // weights[0].numel())
+def _chunks(weights: Tensor, scores: int) -> list[slice]:
+    step = max(2, scores // weights[0].numel() // 2 * 2)
     return [slice(start, start + step) for start in range(0, len(weights), step)]
 
 
@@ -30,7 +31,7 @@ class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
         weights = query.new_empty(len(query), *bias.shape)
-        for part in _chunks(weights):
+        for part in _chunks(weights, _FORWARD_SCORES):
             weights[part] = torch.baddbmm(bias, query[part].float(), key[part].float().mT, alpha=scale).softmax(-1)
         ctx.save_for_backward(query, key, value, weights)
         ctx.scale = scale
@@ -39,11 +40,10 @@ class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value, weights = ctx.saved_tensors
-        scores_grad = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
-        return (
-            (scores_grad @ key).mul_(ctx.scale),
-            (scores_grad.mT @ query).mul_(ctx.scale),
-            weights.mT @ grad,
-            None,
-            None,
-        )
+        query_grad, key_grad, value_grad = (states.new_empty(states.shape) for states in (query, key, value))
+        for part in _chunks(weights, _BACKWARD_SCORES):
+            scores_grad = torch._softmax_backward_data(grad[part] @ value[part].mT, weights[part], -1, weights.dtype)
+            torch.bmm(scores_grad, key[part], out=query_grad[part])
+            torch.bmm(scores_grad.mT, query[part], out=key_grad[part])
+            torch.bmm(weights[part].mT, grad[part], out=value_grad[part])
+        return query_grad.mul_(ctx.scale), key_grad.mul_(ctx.scale), value_grad, None, None

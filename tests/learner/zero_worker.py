@@ -18,6 +18,7 @@ from tests import tiny
 SMALL = "memory.micro_batch_tokens=40"
 LORA = "model.lora={rank: 4}"
 UNEVEN = [(9, (30, 29, 28)), (3, (2,))]
+STEMMED = [(3, (12,))] * 5  # on two or three ranks, one ends with a filler
 MODES = {
     "1": Sharding(1),
     "2": Sharding(2),
@@ -55,6 +56,10 @@ def gradient_errors(ranks, folders):
         batch = {"shape": [(9, (30,) * 6)], "advantages": [float(index == position) for index in range(6)]}
         errors[f"only signal in {position}"] = gradient_error(ranks, folders["tied"], **batch)
     lone = {"shape": UNEVEN, "advantages": [0, 0, 1, 0]}
+    errors["stem"] = gradient_error(ranks, folders["untied"], shape=STEMMED, stem=20)
+    errors["stem, lora, recomputed"] = gradient_error(
+        ranks, folders["tied adapter"], LORA, recompute=True, shape=STEMMED, stem=20
+    )
     errors["idle ranks"] = gradient_error(ranks, folders["tied"], "algorithm.kl.coef=0", **lone)
     return errors
 

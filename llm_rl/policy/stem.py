@@ -1,0 +1,76 @@
+"""The tokens that every prompt begins with, such as a system prompt, computed once for many micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import torch
+from torch import Tensor, nn
+
+from llm_rl.policy.attention import Attend, Layer
+from llm_rl.policy.scorers import FastScorer, Inputs
+from llm_rl.records import Completion, Rollout
+
+# Its own passes are five forward passes' work, with the reference's, where each copy that it replaces is four.
+_COST_IN_COPIES = 1.25
+# Those passes also read all weights however short it is, so it must save this share of a micro-batch.
+_LEAST_SAVING = 0.25
+
+
+def stem_worth_sharing(rollouts: Sequence[Rollout], plan: list[list[list[int]]], budget: int) -> tuple[int, ...]:
+    """The same on all ranks, and empty where it would save little. Each prompt keeps at least its last token."""
+    copies = max(sum(len({rollouts[index].prompt_ids for index in batch}) for batch in share) for share in plan)
+    columns = zip(*{rollout.prompt_ids[:-1] for rollout in rollouts}, strict=False)
+    stem = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    return stem if len(stem) * (copies - _COST_IN_COPIES) >= _LEAST_SAVING * budget else ()
+
+
+class Stem:
+    """Micro-batches attend to its keys and values as constants, whose gradients it takes back through the model."""
+
+    def __init__(self, scorer: FastScorer, token_ids: tuple[int, ...]) -> None:
+        self._scorer, self._length = scorer, len(token_ids)
+        # An ordinary micro-batch, so that a sharded engine sees its usual order of modules.
+        self._inputs = scorer.prepare([Rollout(token_ids, Completion([0], [0.0], truncated=False), [0.0])])
+        self._states: dict[int, Tensor] = {}
+        """By layer: [keys and values, tokens, heads, head size], in fp32 so that their gradients add up in it."""
+
+    def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
+        """These inputs work only inside `computed`."""
+        return _attending_through(self._after_stem, self._scorer.prepare(rollouts, self._length))
+
+    @contextmanager
+    def computed(self, module: nn.Module, backward: Callable[[Tensor], None]) -> Iterator[None]:
+        """The weights must not change inside. With gradients on, it ends with the stem's own backward pass."""
+        with torch.no_grad():
+            self._states = {index: states.requires_grad_() for index, states in self._run(module)[1].items()}
+        try:
+            yield
+            if torch.is_grad_enabled():
+                # Running it again costs little, and no engine has to keep one graph through others' backward passes.
+                logprob, again = self._run(module)
+                pairs = [(again[index], held.grad) for index, held in self._states.items() if held.grad is not None]
+                backward(sum(((states * grad).sum() for states, grad in pairs), 0 * logprob.sum()))
+        finally:
+            self._states = {}
+
+    def _run(self, module: nn.Module) -> tuple[Tensor, dict[int, Tensor]]:
+        states: dict[int, Tensor] = {}
+
+        def recording(attend: Attend, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+            states[layer.index] = torch.cat([key.transpose(1, 2), value.transpose(1, 2)]).float()
+            return attend(query, key, value, layer)
+
+        return module(_attending_through(recording, self._inputs), 1.0), states
+
+    def _after_stem(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        pairs = zip(self._states[layer.index].to(key.dtype).split(1), (key, value), strict=True)
+        key, value = (torch.cat([stem, own.transpose(1, 2)], dim=1).transpose(1, 2) for stem, own in pairs)
+        return attend(query, key, value, layer)
+
+
+def _attending_through(wrapper: Callable[..., Tensor], inputs: Inputs) -> Inputs:
+    arguments = inputs.model_arguments
+    return replace(inputs, model_arguments=arguments | {"attend": partial(wrapper, arguments["attend"])})
