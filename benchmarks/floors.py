@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.sides import clock
 from llm_rl.policy.description import cache_bytes_per_token
+from llm_rl.policy.stem import common_stem
 from llm_rl.records import Group
 
 
@@ -54,14 +55,15 @@ def update_floor(config: Any, groups: Sequence[Group], with_reference: bool, cei
 
 
 def _forward_operations(config: Any, groups: Sequence[Group]) -> int:
-    """Counts each prompt once, and nothing that is computed a second time."""
+    """Counts each prompt once, what all prompts begin with once, and nothing that is computed a second time."""
     layers, output_layer = _matrix_weights(config)
-    tokens = scored = pairs = 0
+    stem = len(common_stem(group.prompt.token_ids for group in groups))
+    tokens, scored, pairs = stem, 0, _keys_seen(0, stem)
     for group in groups:
         prompt, lengths = len(group.prompt.token_ids), [len(c.token_ids) for c in group.completions]
-        tokens += prompt + sum(lengths) - len(lengths)
+        tokens += prompt - stem + sum(lengths) - len(lengths)
         scored += sum(lengths)
-        pairs += _keys_seen(0, prompt) + sum(_keys_seen(prompt, length - 1) for length in lengths)
+        pairs += _keys_seen(stem, prompt - stem) + sum(_keys_seen(prompt, length - 1) for length in lengths)
     return 2 * (layers * tokens + output_layer * scored) + 4 * config.hidden_size * config.num_hidden_layers * pairs
 
 

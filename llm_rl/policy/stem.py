@@ -1,6 +1,6 @@
 """The tokens that every prompt begins with, such as a system prompt, computed once for many micro-batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,16 @@ _COST_IN_COPIES = 1.25
 _LEAST_SAVING = 0.25
 
 
+def common_stem(prompts: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    """Each prompt keeps at least its last token, which predicts its completions' first."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
 def stem_worth_sharing(rollouts: Sequence[Rollout], plan: list[list[list[int]]], budget: int) -> tuple[int, ...]:
-    """The same on all ranks, and empty where it would save little. Each prompt keeps at least its last token."""
+    """The same on all ranks, and empty where it would save little."""
     copies = max(sum(len({rollouts[index].prompt_ids for index in batch}) for batch in share) for share in plan)
-    columns = zip(*{rollout.prompt_ids[:-1] for rollout in rollouts}, strict=False)
-    stem = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    stem = common_stem({rollout.prompt_ids for rollout in rollouts})
     return stem if len(stem) * (copies - _COST_IN_COPIES) >= _LEAST_SAVING * budget else ()
 
 
