@@ -50,7 +50,7 @@ def run_evaluation(
         raise InputError("Name a model, a checkpoint or a run to evaluate.")
     # Every rank holds whole weights, and takes a share of the problems.
     ranks, journal = Ranks.join(shards=False), Journal(report)
-    has_memory_share = any(override.startswith("sampling.memory_share") for override in settings.overrides)
+    has_memory_share = settings.sets("sampling.memory_share")
     families = []
     for _, members in groupby(targets, key=lambda target: target.run or target.model):
         models = {target: describe_model(target.model) for target in members}

@@ -42,13 +42,24 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 < self.top_p <= 1:
             raise InputError(f"top-p must be above 0 and at most 1 (got {self.top_p}).")
-        for override in self.overrides:
-            key = override.partition("=")[0].strip()
-            if not any(f"{key}.".startswith(f"{known}.") for known in _SETTINGS_THAT_APPLY):
+        for key in self._keys:
+            if not any(_is_within(key, known) for known in _SETTINGS_THAT_APPLY):
                 raise InputError(
                     f"--set does not take {key}. Data and sampling have options of their own, such as --data and "
                     f"--temperature. It takes: {', '.join(_SETTINGS_THAT_APPLY)}."
                 )
+
+    def sets(self, setting: str) -> bool:
+        """Whether an override changes it, or a part of it."""
+        return any(_is_within(key, setting) for key in self._keys)
+
+    @property
+    def _keys(self) -> list[str]:
+        return [override.partition("=")[0].strip() for override in self.overrides]
+
+
+def _is_within(key: str, setting: str) -> bool:
+    return f"{key}.".startswith(f"{setting}.")
 
 
 def prepare(target: Target, sources: Sequence[Any], dataset: Rows | None, settings: Settings) -> dict[str, Job]:
@@ -96,8 +107,7 @@ def _recipe(target: Target, settings: Settings) -> Recipe:
         tree["sampling"]["backend"] = "embedded"
     if target.run is None:
         tree["model"]["lora"] = lora_of(describe_model(target.model))
-    names_rewards = settings.rewards or any(override.startswith("rewards") for override in settings.overrides)
-    if target.conditions and not names_rewards:
+    if target.conditions and not (settings.rewards or settings.sets("rewards")):
         trained_on = list(RunFolder(target.conditions).identity()["rewards"])
         if trained_on != [reward.name for reward in build_rewards(own.rewards, own.sampling.max_new_tokens)]:
             raise InputError(
@@ -115,9 +125,9 @@ def _recipe(target: Target, settings: Settings) -> Recipe:
 
 def _job_for(recipe: Recipe, source: Any, settings: Settings, dataset: Rows | None = None) -> Job:
     """Other data gets the run's template, and its columns where it has them."""
-    data, given = recipe.data, {override.partition("=")[0].strip() for override in settings.overrides}
+    data = recipe.data
     own = next(iter(data.eval or data.train), data)
-    of_source = {key: value for key, value in own if value and f"data.{key}" not in given}
+    of_source = {key: value for key, value in own if value and not settings.sets(f"data.{key}")}
     layout = {key: of_source.get(key, getattr(data, key)) for key in Layout.model_fields}
 
     def job(layout: dict[str, str | None]) -> Job:
@@ -125,7 +135,7 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, dataset: Rows | No
         tree["data"] |= layout | {"train": None, "holdout": None, "eval": parse_source(source)}
         return prepare_job(load_recipe(tree), settings.rewards, eval_dataset=dataset, trains=False)
 
-    inherited = [key for key in ("prompt_column", "answer_column") if layout[key] and f"data.{key}" not in given]
+    inherited = [key for key in ("prompt_column", "answer_column") if layout[key] and not settings.sets(f"data.{key}")]
     if inherited and not (isinstance(source, str) and benchmark_named(source)):
         with suppress(InputError):
             return job(layout)
