@@ -124,7 +124,12 @@ class Footprint:
             parts["gathered weights"] = size * (self.largest_tensor + 2 * self.parameters / self._layers)
         if self._is_trpo:  # nine vectors in the search for a step, and a backward pass that is differentiated again
             return {"gradients": 9 * 4 * self.trained, "activations": 3 * self._activations()}
-        return parts | {"gradients": gradients, "activations": self._activations()}
+        return parts | {"gradients": gradients, "activations": self._activations() + self._stem()}
+
+    def _stem(self) -> float:
+        """The keys and values of what all prompts begin with, and their gradients. At most, that is a whole prompt."""
+        tokens = max(self.longest_rollout - self.recipe.sampling.max_new_tokens, 0) * self.is_fast
+        return 2 * tokens * cache_bytes_per_token(self.model.config, torch.float32)
 
     def _resident(self) -> tuple[Parts, Parts]:
         """What parameter offload and optimizer offload would each move."""

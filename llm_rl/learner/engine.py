@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from llm_rl.config import OptimizerConfig
 from llm_rl.policy.model import Policy
+from llm_rl.policy.scorers import FastScorer
 
 StateKind = Literal["master", "exp_avg", "exp_avg_sq"]
 STATE_KINDS: tuple[StateKind, ...] = ("master", "exp_avg", "exp_avg_sq")
-
-_CPU_SLICE_ELEMENTS = 1 << 20
 
 
 class Engine(Protocol):
@@ -51,6 +50,11 @@ class TorchEngine:
         self._masters = {parameter: parameter.detach().float() for parameter in policy.trained_parameters().values()}
         for parameter, master in self._masters.items():
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        if isinstance(scorer := policy.scorer, FastScorer) and scorer.output_layer.weight.is_cpu:
+            # These two gradients are too large for malloc to keep, so each micro-batch would fault their pages in.
+            scorer.model.get_input_embeddings().sparse = True
+            if scorer.output_layer.weight.requires_grad:
+                scorer.output_layer.add_to_gradient = partial(_add_rows, self._masters[scorer.output_layer.weight])
         self.optimizer: torch.optim.Optimizer = adamw(self._masters.values(), config)
 
     def backward(self, loss: Tensor) -> None:
@@ -59,10 +63,7 @@ class TorchEngine:
     @torch.no_grad()
     def step(self) -> float:
         masters = list(self._masters.values())
-        for master in masters:
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        norm = nn.utils.get_total_norm([_gradient_of(master) for master in masters])
         if norm.isfinite():
             if norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(masters, self._max_norm, norm)
@@ -83,13 +84,21 @@ class TorchEngine:
             parameter.copy_(value)
 
 
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+def _gradient_of(master: Tensor) -> Tensor:
     if master.grad is None:
-        master.grad = parameter.grad.float()
+        master.grad = torch.zeros_like(master)
+    return master.grad
+
+
+def _add_rows(master: Tensor, rows: slice, gradient: Tensor) -> None:
+    _gradient_of(master)[rows].add_(gradient)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None:  # an untied output layer has added its own
+        return
+    if master.grad is None and not gradient.is_sparse:
+        master.grad = gradient.float()
     else:
-        # A CPU first makes an fp32 copy of what it adds. That of a slice stays in the cache.
-        size = _CPU_SLICE_ELEMENTS if master.is_cpu else master.numel()
-        for total, part in zip(master.grad.view(-1).split(size), parameter.grad.reshape(-1).split(size), strict=True):
-            total += part
-    parameter.grad = None
+        _gradient_of(master).add_(gradient.float() if gradient.is_sparse else gradient)

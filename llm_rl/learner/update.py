@@ -19,6 +19,7 @@ from llm_rl.learner.memory import token_budget
 from llm_rl.learner.own_surrogate import own_surrogate
 from llm_rl.learner.tally import Tally
 from llm_rl.learner.zero import ZeroEngine
+from llm_rl.policy.description import rotation_follows_length
 from llm_rl.policy.model import Policy
 from llm_rl.policy.packing import plan_micro_batches
 from llm_rl.policy.scorers import FastScorer, Inputs
@@ -189,8 +190,8 @@ class Learner:
     def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[MicroBatch]:
         scorer, budget = self.policy.scorer, token_budget(self.recipe.memory, self.policy, self._ranks)
         plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(scorer, FastScorer))
-        stem = None
-        if isinstance(scorer, FastScorer) and (shared := stem_worth_sharing(rollouts, plan, budget)):
+        stem, shared = None, stem_worth_sharing(rollouts, plan, budget)
+        if shared and isinstance(scorer, FastScorer) and not rotation_follows_length(scorer.model):
             stem = Stem(scorer, shared)
         return [
             self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices], stem)
@@ -218,8 +219,12 @@ class Learner:
         """Each micro-batch, ready for a pass through `module`, which by default is the policy."""
         for minibatch in minibatches:
             stem = minibatch[0].stem
-            with stem.computed(module or self.engine.module, self.engine.backward) if stem else nullcontext():
+            with stem.computed(module or self.engine.module, self._backward_from_stem) if stem else nullcontext():
                 yield from minibatch
+
+    def _backward_from_stem(self, loss: Tensor) -> None:
+        # An engine multiplies each loss by the number of ranks, and this one is made of gradients that it has scaled.
+        self.engine.backward(loss / self._ranks.size)
 
     def _forward(self, batch: MicroBatch) -> Tensor:
         return self.engine.module(batch.inputs, self.recipe.sampling.temperature)

@@ -110,6 +110,12 @@ def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     return 2 * text.num_hidden_layers * kv_heads * head_size * dtype.itemsize
 
 
+def rotation_follows_length(model: Any) -> bool:
+    """Whether its rotary frequencies are chosen by the furthest position in each pass."""
+    kinds = str([getattr(module, "rope_type", "") for module in model.modules()])
+    return "dynamic" in kinds or "longrope" in kinds
+
+
 def _absolute(name: str) -> str:
     if Path(name).exists():
         return str(Path(name).resolve())

@@ -1,6 +1,6 @@
 """Log-probabilities of chosen tokens from hidden states, without ever holding the full logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from llm_rl.policy.devices import has_triton
 # Logits held at once. On a CPU, a tile that stays in the cache; on a GPU, one that fills the device.
 TILE_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}
 
+AddRows = Callable[[slice, Tensor], None]
+
 
 class OutputLayer(nn.Module):
     """A module that owns the weight, so that ZeRO-3 gathers it once around all tiles, forward and backward."""
@@ -18,10 +20,12 @@ class OutputLayer(nn.Module):
     def __init__(self, weight: nn.Parameter, softcap: float | None) -> None:
         super().__init__()
         self.weight, self.softcap = weight, softcap
+        self.add_to_gradient: AddRows | None = None
+        """If set, it takes the weight's gradient a tile at a time, and autograd gets none."""
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """[tokens, hidden size] and [tokens] to fp32 [tokens]."""
-        return _TiledLogProbs.apply(hidden, self.weight, targets, temperature, self.softcap)
+        return _TiledLogProbs.apply(hidden, self.weight, targets, temperature, self.softcap, self.add_to_gradient)
 
 
 def capped_logits(products: Tensor, softcap: float | None) -> Tensor:
@@ -48,7 +52,7 @@ def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[sl
 
 
 class _TorchSteps:
-    """What `kernels` does to a tile on a GPU."""
+    """The work on a tile where Triton cannot run. `kernels` has the same two functions."""
 
     def __init__(self, hidden: Tensor, weight: Tensor) -> None:
         self._memory = hidden.new_empty(len(hidden) * _tile_width(weight, len(hidden)), dtype=torch.float32)
@@ -92,28 +96,31 @@ def _tile_steps(hidden: Tensor, weight: Tensor) -> Any:
 class _TiledLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, softcap: float | None
-    ) -> Tensor:
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, softcap: float | None,
+        add_to_gradient: AddRows | None,
+    ) -> Tensor:  # fmt: skip
         fold = _tile_steps(hidden, weight).fold_tile
         chosen = hidden.new_zeros((len(hidden), 1), dtype=torch.float32)
         normaliser = torch.full_like(chosen, -torch.inf)
         for _, products, columns in _tiles(hidden, weight, targets):
             fold(products, columns, chosen, normaliser, temperature, softcap)
         ctx.save_for_backward(hidden, weight, targets, normaliser)
-        ctx.settings = temperature, softcap
+        ctx.settings = temperature, softcap, add_to_gradient
         return (chosen - normaliser)[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
-        temperature, softcap = ctx.settings
+        temperature, softcap, add_to_gradient = ctx.settings
         gradient = _tile_steps(hidden, weight).tile_gradient
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] and not add_to_gradient else None
         scale = grad[:, None] / -temperature
         for tile, products, columns in _tiles(hidden, weight, targets):
             logits_grad = gradient(products, columns, scale, normaliser, temperature, softcap)
             hidden_grad += logits_grad @ weight[tile]
-            if weight_grad is not None:
+            if add_to_gradient:
+                add_to_gradient(tile, logits_grad.T @ hidden)
+            elif weight_grad is not None:
                 torch.mm(logits_grad.T, hidden, out=weight_grad[tile])
-        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None, None, None

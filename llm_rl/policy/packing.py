@@ -20,7 +20,7 @@ class Layout:
     """Prompts and completions in one row of tokens, with no padding."""
 
     stem: int = 0
-    """The spans' first rows belong to a stem, which is computed apart and is in none of the lists."""
+    """The tokens before the first span, which are computed apart. Only `spans` counts them in its row numbers."""
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

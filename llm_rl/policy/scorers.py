@@ -17,6 +17,7 @@ from llm_rl.policy.devices import to_device
 from llm_rl.policy.fusion import fuse, unfuse
 from llm_rl.policy.output_layer import OutputLayer, capped_logits
 from llm_rl.policy.packing import lay_out
+from llm_rl.policy.shards import gathering_on_use
 from llm_rl.ranks import Ranks
 from llm_rl.records import Completion, Rollout
 
@@ -164,7 +165,8 @@ def _fast_path_objection(model: Any) -> str | None:
     expected = plain(plain.prepare(probe), 1.0)
     try:
         fast = FastScorer(model)
-        difference = (fast(fast.prepare(probe), 1.0) - expected).abs().mean().item()
+        with gathering_on_use(fast.output_layer):  # the caller has seen to the model's own modules
+            difference = (fast(fast.prepare(probe), 1.0) - expected).abs().mean().item()
     except (RuntimeError, TypeError, KeyError) as error:
         return f"the fast path failed its start-up check ({briefly(error)})"
     if difference <= _PROBE_TOLERANCE[model.dtype]:

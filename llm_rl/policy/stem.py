@@ -13,10 +13,10 @@ from llm_rl.policy.attention import Attend, Layer
 from llm_rl.policy.scorers import FastScorer, Inputs
 from llm_rl.records import Completion, Rollout
 
-# Its own passes are five forward passes' work, with the reference's, where each copy that it replaces is four.
+# With the reference's, a stem's passes are five forward passes' work, where each copy that it replaces is four.
 _COST_IN_COPIES = 1.25
-# Those passes also read all weights however short it is, so it must save this share of a micro-batch.
-_LEAST_SAVING = 0.25
+# In micro-batches. However short the stem, its passes read all weights, and sharded ones also cross the network.
+_LEAST_SAVING, _LEAST_SAVING_SHARDED = 0.25, 2
 
 
 def common_stem(prompts: Iterable[Sequence[int]]) -> tuple[int, ...]:
@@ -29,7 +29,8 @@ def stem_worth_sharing(rollouts: Sequence[Rollout], plan: list[list[list[int]]],
     """The same on all ranks, and empty where it would save little."""
     copies = max(sum(len({rollouts[index].prompt_ids for index in batch}) for batch in share) for share in plan)
     stem = common_stem({rollout.prompt_ids for rollout in rollouts})
-    return stem if len(stem) * (copies - _COST_IN_COPIES) >= _LEAST_SAVING * budget else ()
+    least = budget * (_LEAST_SAVING_SHARDED if len(plan) > 1 else _LEAST_SAVING)
+    return stem if len(stem) * (copies - _COST_IN_COPIES) >= least else ()
 
 
 class Stem:
@@ -40,7 +41,7 @@ class Stem:
         # An ordinary micro-batch, so that a sharded engine sees its usual order of modules.
         self._inputs = scorer.prepare([Rollout(token_ids, Completion([0], [0.0], truncated=False), [0.0])])
         self._states: dict[int, Tensor] = {}
-        """By layer: [keys and values, tokens, heads, head size], in fp32 so that their gradients add up in it."""
+        """By layer: [keys and values, tokens, heads, head size], in fp32 to sum micro-batches' gradients."""
 
     def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
         """These inputs work only inside `computed`."""
@@ -54,21 +55,30 @@ class Stem:
         try:
             yield
             if torch.is_grad_enabled():
-                # Running it again costs little, and no engine has to keep one graph through others' backward passes.
-                logprob, again = self._run(module)
-                pairs = [(again[index], held.grad) for index, held in self._states.items() if held.grad is not None]
-                backward(sum(((states * grad).sum() for states, grad in pairs), 0 * logprob.sum()))
+                backward(self._loss(module))
         finally:
             self._states = {}
+
+    def _loss(self, module: nn.Module) -> Tensor:
+        """Running the stem again costs little, and no engine has to keep one graph through others' backward passes."""
+        gradients = {index: held.grad for index, held in self._states.items() if held.grad is not None}
+        self._states = {}
+        logprob, states = self._run(module)
+        everything = 0 * logprob.sum()  # ZeRO's hooks must fire for every module
+        return sum(((states[index] * gradient).sum() for index, gradient in gradients.items()), everything)
 
     def _run(self, module: nn.Module) -> tuple[Tensor, dict[int, Tensor]]:
         states: dict[int, Tensor] = {}
 
         def recording(attend: Attend, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            states[layer.index] = torch.cat([key.transpose(1, 2), value.transpose(1, 2)]).float()
+            if is_recording:
+                states[layer.index] = torch.cat([key.transpose(1, 2), value.transpose(1, 2)]).float()
             return attend(query, key, value, layer)
 
-        return module(_attending_through(recording, self._inputs), 1.0), states
+        is_recording = True
+        logprob = module(_attending_through(recording, self._inputs), 1.0)
+        is_recording = False  # a checkpointed layer runs again later, and holding its states would hold its weights
+        return logprob, states
 
     def _after_stem(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         pairs = zip(self._states[layer.index].to(key.dtype).split(1), (key, value), strict=True)

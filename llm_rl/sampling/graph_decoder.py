@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llm_rl.policy.attention import Layer
+from llm_rl.policy.description import rotation_follows_length
 from llm_rl.policy.scorers import FastScorer
 from llm_rl.sampling.decode_attention import attend_to_cache
 from llm_rl.sampling.decoders import run_prompts
@@ -75,8 +76,4 @@ class GraphDecoder:
 
 def _never_waits_for_the_host(model: Any) -> bool:
     """Routing to experts, and rotary tables that grow with the position, read values back, which no graph can."""
-    for module in model.modules():
-        rotary = str(getattr(module, "rope_type", ""))
-        if hasattr(module, "experts") or "dynamic" in rotary or "longrope" in rotary:
-            return False
-    return True
+    return not (any(hasattr(module, "experts") for module in model.modules()) or rotation_follows_length(model))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
 from llm_rl.policy.stem import stem_worth_sharing
@@ -97,7 +98,31 @@ def test_the_stem_is_the_longest_start_that_leaves_each_prompt_a_token(prompts):
     assert list(stem) == [start for start in starts if all(prompt[: len(start)] == start for prompt in prompts)][-1]
 
 
-@pytest.mark.parametrize(("length", "copies", "is_shared"), [(25, 8, False), (2000, 1, False), (100, 8, True)])
-def test_a_stem_that_saves_little_stays_in_its_prompts(length, copies, is_shared):
-    rollouts = rollouts_for([[0] * length + [index] for index in range(copies)])
-    assert bool(stem_worth_sharing(rollouts, [[list(range(copies))]], budget=2048)) == is_shared
+@pytest.mark.parametrize(
+    ("length", "copies", "ranks", "is_shared"),
+    [(25, 8, 1, False), (2000, 1, 1, False), (100, 8, 1, True), (100, 8, 2, False), (700, 8, 2, True)],
+)
+def test_a_stem_that_saves_little_stays_in_its_prompts(length, copies, ranks, is_shared):
+    rollouts = rollouts_for([[0] * length + [index] for index in range(copies * ranks)])
+    plan = [[list(range(rank, len(rollouts), ranks))] for rank in range(ranks)]
+    assert bool(stem_worth_sharing(rollouts, plan, budget=2048)) == is_shared
+
+
+def test_a_model_whose_rotation_follows_the_length_gets_no_stem(tmp_path):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 21}
+    folder = tiny.save_model(tmp_path, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
+    rollouts = tiny.make_rollouts(tiny.load_naive(folder), stem=20)
+    assert tiny.learner_for(folder, BUDGET).update(rollouts, lr=0).sampler_gap < 1e-4
+
+
+def test_checkpointed_layers_keep_nothing_through_the_stems_backward_pass(llama):
+    learner, inputs, alive = tiny.learner_for(llama, BUDGET), [], []
+    learner.policy.recompute_activations()
+    first, last = learner.policy.model.model.layers
+    last.self_attn.k_proj.register_forward_pre_hook(
+        lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage()))
+    )
+    first.self_attn.k_proj.weight.register_hook(lambda _: alive.append(not inputs[-1].expired()))
+    learner.update(tiny.make_rollouts(stem=20), lr=0)
+    assert len(alive) > 2
+    assert not any(alive)

@@ -6,6 +6,7 @@ import torch
 
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.schedule import learning_rate
+from llm_rl.policy import output_layer
 from llm_rl.ranks import Ranks
 from tests import tiny
 
@@ -39,6 +40,18 @@ def test_uneven_lengths_give_the_one_pass_gradient_at_any_budget(llama, naive, a
     expected = tiny.naive_gradient(naive, rollouts, denominators[aggregation])
     assert tiny.relative_error(tiny.applied_gradient(learner), expected) < 1e-4
     assert report.grad_norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_working_in_slices_that_fit_the_cache_changes_no_gradient(tmp_path, monkeypatch, tied):
+    monkeypatch.setitem(output_layer.TILE_ELEMENTS, "cpu", 1)
+    folder = tiny.save_model(tmp_path, vocab_size=300, tie_word_embeddings=tied)
+    naive = tiny.load_naive(folder)
+    for name in ("_FORWARD_SCORES", "_BACKWARD_SCORES"):
+        monkeypatch.setattr(f"llm_rl.policy.short_attention.{name}", 1)
+    rollouts, learner = tiny.make_rollouts(naive), tiny.learner_for(folder, "memory.micro_batch_tokens=90")
+    learner.update(rollouts, lr=1e-3)
+    assert tiny.relative_error(tiny.applied_gradient(learner), tiny.naive_gradient(naive, rollouts)) < 1e-4
 
 
 @pytest.mark.parametrize("loss", ["clip", "spo"])

@@ -28,9 +28,12 @@ def run_ranks(model_folder, adapter, tmp_path_factory):
     tiny.shake(policy)
     policy.save(untied, policy.weights())
     folders |= {"tied adapter": adapter, "untied adapter": str(untied)}
+    launched = set()
 
     @cache
     def run(device, count):
+        assert (device, count) not in launched, "this launch has failed in an earlier test"
+        launched.add((device, count))
         output = tmp_path_factory.mktemp("zero")
         with pytest.MonkeyPatch.context() as patch:
             if device == "cpu":
@@ -84,7 +87,7 @@ def test_small_updates_survive_bf16_and_a_restore(run_ranks, where, mode):
 def test_every_first_order_method_matches_one_process_and_is_restored_exactly(run_ranks, mode):
     for results in run_ranks("cpu", 2):
         errors = results[mode]["methods"]
-        assert len(errors) == 10
+        assert len(errors) == 11
         assert all(alone < 2e-3 and restored == 0 for alone, restored in errors.values()), errors
 
 

@@ -32,9 +32,11 @@ MODES = {
 def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
     """Against a naive one-pass gradient, computed on this rank alone."""
     recipe = tiny.recipe_for(folder, SMALL, *overrides)
-    naive = tiny.policy_for(recipe).model
+    alone = tiny.policy_for(recipe)
+    naive = alone.model
     naive.set_attn_implementation("eager")
     rollouts, policy = tiny.make_rollouts(naive, **batch), tiny.policy_for(recipe, ranks)
+    assert type(policy.scorer) is type(alone.scorer), "sharding must not cost a model its fast path"
     if recompute:
         policy.recompute_activations()
     learner = Learner(policy, recipe, ranks)
@@ -42,6 +44,10 @@ def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
     report, expected = learner.update(rollouts, lr=1e-3), tiny.naive_gradient(naive, rollouts)
     norm = math.sqrt(sum(gradient.square().sum() for gradient in expected.values()))
     return max(tiny.relative_error(tiny.applied_gradient(learner), expected), abs(report.grad_norm / norm - 1))
+
+
+def always_a_stem():
+    return patch("llm_rl.learner.update.stem_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20])
 
 
 def gradient_errors(ranks, folders):
@@ -56,10 +62,11 @@ def gradient_errors(ranks, folders):
         batch = {"shape": [(9, (30,) * 6)], "advantages": [float(index == position) for index in range(6)]}
         errors[f"only signal in {position}"] = gradient_error(ranks, folders["tied"], **batch)
     lone = {"shape": UNEVEN, "advantages": [0, 0, 1, 0]}
-    errors["stem"] = gradient_error(ranks, folders["untied"], shape=STEMMED, stem=20)
-    errors["stem, lora, recomputed"] = gradient_error(
-        ranks, folders["tied adapter"], LORA, recompute=True, shape=STEMMED, stem=20
-    )
+    with always_a_stem():
+        stemmed = {"shape": STEMMED, "stem": 20}
+        errors["stem, experts"] = gradient_error(ranks, folders["experts"], **stemmed)
+        errors["stem, recomputed"] = gradient_error(ranks, folders["tied"], recompute=True, **stemmed)
+        errors["stem, lora"] = gradient_error(ranks, folders["untied adapter"], LORA, **stemmed)
     errors["idle ranks"] = gradient_error(ranks, folders["tied"], "algorithm.kl.coef=0", **lone)
     return errors
 
@@ -76,7 +83,8 @@ def accumulation_error(ranks, folder):
     gradients = []
     for copies in (1, 16):
         learner = tiny.learner_for(folder, SMALL, "model.dtype=bfloat16", "algorithm.kl.coef=0", ranks=ranks)
-        learner.update(tiny.make_rollouts(shape=[(9, (30,))]) * copies * ranks.size, lr=1e-4)
+        rollouts = tiny.make_rollouts(shape=[(1, (38,))])  # a longer prompt would be a stem, which rounds otherwise
+        learner.update(rollouts * copies * ranks.size, lr=1e-4)
         gradients.append(tiny.applied_gradient(learner))
     return tiny.relative_error(*gradients)
 
@@ -108,11 +116,12 @@ def moments_after_a_restore(ranks, folder, settings, rollouts):
     return [moment.norm().item() for _, moment in learner.state("exp_avg")]
 
 
-def method_errors(ranks, folder, method, lora="null"):
+def method_errors(ranks, folder, method, lora="null", stem=0):
     """After several updates: against one process, and with a restore between them against none."""
     settings = SMALL, f"algorithm={{{method}, kl: {{target: 0.01}}, entropy_bonus: 0.01, minibatches: 2}}"
     settings += (f"model.lora={lora}",)
-    rollouts = [replace(r, reward=r.advantages[0]) for r in tiny.make_rollouts(tiny.load_naive(folder), UNEVEN)]
+    rollouts = tiny.make_rollouts(tiny.load_naive(folder), UNEVEN, stem=stem)
+    rollouts = [replace(rollout, reward=rollout.advantages[0]) for rollout in rollouts]
     alone, sharded = tiny.learner_for(folder, *settings), tiny.learner_for(folder, *settings, ranks=ranks)
     for learner in (alone, sharded):
         learner.update(rollouts, lr=1e-4)
@@ -152,6 +161,8 @@ def measure(ranks, folders):
         critic = "advantage: {type: gae}"
         results["methods"] = {method: method_errors(ranks, tied, method) for method in (*tiny.FIRST_ORDER, critic)}
         results["methods"]["critic with lora"] = method_errors(ranks, tied, critic, "{rank: 4}")
+        with always_a_stem():
+            results["methods"]["critic with a stem"] = method_errors(ranks, tied, critic, stem=20)
     if ranks.sharding.stage == 3:
         results["most gathered"] = most_gathered(ranks, tied)
     return results
