@@ -21,8 +21,7 @@ GIB = 2**30
 
 _USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the estimate's error
 _RUNTIME_BYTES = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
-# malloc leaves gaps between activations, and more where weights are gathered and freed among them.
-_CPU_GAPS, _CPU_GAPS_WITH_ZERO3 = 1.4, 2.4
+_CPU_GAPS = 1.4  # malloc leaves gaps between activations
 _VLLM_WORKSPACE_BYTES = {"cpu": 0.6 * GIB, "cuda": 2.0 * GIB}
 
 Parts = dict[str, float]
@@ -111,8 +110,9 @@ class Footprint:
 
     def update(self) -> Parts:
         stage, size = self.ranks.sharding.stage, self._dtype.itemsize
-        # A tied embedding gets a gradient from each of its two uses.
-        gradients = 0.0 if self.recipe.model.lora else 2.0 * size * self.largest_tensor
+        # A tied embedding gets a gradient from each of its two uses, unless both are added in place.
+        in_place = self.is_fast and stage == 0 and not self._on_gpu
+        gradients = 0.0 if self.recipe.model.lora or in_place else 2.0 * size * self.largest_tensor
         parts = {}
         if stage == 0:
             gradients += 4 * self.trained
@@ -150,7 +150,8 @@ class Footprint:
             inner = getattr(text, "moe_intermediate_size", inner) * getattr(text, "num_experts_per_tok", 1)
         # Counted from the tensors that autograd saves.
         is_fused = self.is_fast and getattr(text, "hidden_act", None) == "silu" and not self.model.has_experts
-        widths = (2 + bool(self.recipe.model.lora)) * inner + 7 * text.hidden_size
+        keeps_product = bool(self.recipe.model.lora) or self.ranks.sharding.stage == 3
+        widths = (2 + keeps_product) * inner + 7 * text.hidden_size
         widths = widths if is_fused else 4 * inner + 22 * text.hidden_size
         if not self._on_gpu and self.longest_rollout <= MAX_KEYS:
             widths += getattr(text, "num_attention_heads", 0) * self.longest_rollout
@@ -161,8 +162,7 @@ class Footprint:
         group_tokens = self.longest_rollout + (sampling.group_size - 1) * own
         step_tokens = sampling.prompts_per_step * group_tokens / self.ranks.size / self.recipe.algorithm.minibatches
         tokens = max(min(memory.micro_batch_tokens or 0, step_tokens), self.longest_rollout)
-        gaps = 1 if self._on_gpu else _CPU_GAPS_WITH_ZERO3 if self.ranks.sharding.stage == 3 else _CPU_GAPS
-        return tokens * per_token * gaps
+        return tokens * per_token * (1 if self._on_gpu else _CPU_GAPS)
 
     @property
     def _is_trpo(self) -> bool:

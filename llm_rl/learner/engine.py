@@ -29,6 +29,9 @@ class Engine(Protocol):
     def step(self) -> float:
         """Clips, applies and clears the gradient, and returns its norm. If that is not finite, nothing changes."""
 
+    def settle(self) -> None:
+        """Comes between the last pass and any other use of the weights."""
+
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
         """The whole fp32 tensor. The moments exist after the first step."""
 
@@ -72,6 +75,9 @@ class TorchEngine:
                 parameter.copy_(master)
         self.optimizer.zero_grad()
         return norm.item()
+
+    def settle(self) -> None:
+        pass
 
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
         master = self._masters[parameter]

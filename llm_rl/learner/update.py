@@ -106,6 +106,7 @@ class Learner:
         norms = self._optimise(minibatches, lr, tally)
         if self._algorithm.loss.type == "adaptive_kl":
             self._measure_movement(minibatches, tally)
+        self.engine.settle()
 
         finite = [norm for norm in norms if math.isfinite(norm)]
         means, counts = tally.over_ranks(self._ranks)

@@ -37,6 +37,11 @@ class ZeroEngine:
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
+    def settle(self) -> None:
+        # After a forward pass alone, weights are still on their way for a backward one, and cannot be gathered.
+        if self._ranks.sharding.stage == 3:
+            self._engine.optimizer.empty_partition_cache()
+
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
         if kind == "master":
             return self._fragments.safe_get_full_fp32_param(parameter)

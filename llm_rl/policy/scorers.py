@@ -154,6 +154,8 @@ def choose_scorer(model: Any, ranks: Ranks) -> Scorer:
 
 @torch.no_grad()
 def _fast_path_objection(model: Any) -> str | None:
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        return "its output layer has an adapter"
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, (64,), generator=generator).tolist()
     probe = [

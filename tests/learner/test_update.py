@@ -7,6 +7,7 @@ import torch
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.schedule import learning_rate
 from llm_rl.policy import output_layer
+from llm_rl.policy.devices import has_flash_attention
 from llm_rl.ranks import Ranks
 from tests import tiny
 
@@ -52,6 +53,19 @@ def test_working_in_slices_that_fit_the_cache_changes_no_gradient(tmp_path, monk
     rollouts, learner = tiny.make_rollouts(naive), tiny.learner_for(folder, "memory.micro_batch_tokens=90")
     learner.update(rollouts, lr=1e-3)
     assert tiny.relative_error(tiny.applied_gradient(learner), tiny.naive_gradient(naive, rollouts)) < 1e-4
+
+
+def test_a_default_update_takes_its_devices_fast_paths(llama):
+    learner = tiny.learner_for(llama, "model.dtype=bfloat16")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        learner.update(tiny.make_rollouts(), lr=1e-3)
+    ran, model = {event.key for event in profile.key_averages()}, learner.policy.model
+    assert ran >= {"_TiledLogProbs", "_Gate", "_Rotation"}
+    if model.device.type == "cpu":
+        assert ran >= {"_ShortAttention", "_Norm", "aten::embedding_sparse_backward"}
+        assert learner.policy.scorer.output_layer.add_to_gradient
+    elif has_flash_attention(model.device):
+        assert any("varlen_attn" in name for name in ran)
 
 
 @pytest.mark.parametrize("loss", ["clip", "spo"])

@@ -92,6 +92,11 @@ def test_every_first_order_method_matches_one_process_and_is_restored_exactly(ru
 
 
 @DEEPSPEED
+def test_zero3_streams_its_weights_after_an_update_that_ends_in_a_forward_pass(run_ranks):
+    assert all(results["3"]["streamed"] == 0 for results in run_ranks("cpu", 2))
+
+
+@DEEPSPEED
 def test_zero3_never_holds_the_whole_model(run_ranks):
     assert all(0 < results["3"]["most gathered"] < 0.2 for results in run_ranks("cpu", 2))
 

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -11,6 +12,7 @@ from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.update import Learner
 from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy import shards
+from llm_rl.policy.stem import Stem
 from llm_rl.ranks import Ranks
 from llm_rl.sharding import Sharding
 from tests import tiny
@@ -19,10 +21,21 @@ SMALL = "memory.micro_batch_tokens=40"
 LORA = "model.lora={rank: 4}"
 UNEVEN = [(9, (30, 29, 28)), (3, (2,))]
 STEMMED = [(3, (12,))] * 5  # on two or three ranks, one ends with a filler
+
+
+class AsIfLarge(Sharding):
+    """DeepSpeed would keep a tiny model gathered. This makes it release and prefetch weights as a real model's."""
+
+    def deepspeed_config(self, dtype, device, elements):
+        config = super().deepspeed_config(dtype, device, min(elements, 40_000))
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        return config
+
+
 MODES = {
     "1": Sharding(1),
     "2": Sharding(2),
-    "3": Sharding(3),
+    "3": AsIfLarge(3),
     "1 offload": Sharding(1, True),
     "2 offload": Sharding(2, True),
     "3 offload": Sharding(3, True, True),
@@ -46,8 +59,14 @@ def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
     return max(tiny.relative_error(tiny.applied_gradient(learner), expected), abs(report.grad_norm / norm - 1))
 
 
+@contextmanager
 def always_a_stem():
-    return patch("llm_rl.learner.update.stem_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20])
+    with (
+        patch("llm_rl.learner.update.stem_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20]),
+        patch("llm_rl.learner.update.Stem", wraps=Stem) as made,
+    ):
+        yield
+    made.assert_called()
 
 
 def gradient_errors(ranks, folders):
@@ -143,6 +162,17 @@ def most_gathered(ranks, folder):
     return max(held, largest) / shards.count_elements(parameters)
 
 
+def streamed_after_a_forward_pass(ranks, folder):
+    """Such a pass leaves prefetches under way for a backward pass that does not come."""
+    learner = tiny.learner_for(folder, SMALL, "algorithm={loss: {type: adaptive_kl}, kl: {coef: 0}}", ranks=ranks)
+    errors = []
+    for advantages in ([1, -1, 1, -1], [1, -1, 1, -1], [0, 0, 0, 0], [1, -1, 1, -1]):
+        learner.update(tiny.make_rollouts(shape=UNEVEN, advantages=advantages), lr=1e-3)
+        streamed, masters = dict(learner.policy.weights()), tiny.snapshot(learner)
+        errors.append(tiny.relative_error({name: streamed[name] for name in masters}, masters))
+    return max(errors)
+
+
 def measure(ranks, folders):
     """The slow measurements that do not depend on the number of ranks are left out on three."""
     tied, results = folders["tied"], {"gradients": gradient_errors(ranks, folders)}
@@ -165,6 +195,7 @@ def measure(ranks, folders):
             results["methods"]["critic with a stem"] = method_errors(ranks, tied, critic, stem=20)
     if ranks.sharding.stage == 3:
         results["most gathered"] = most_gathered(ranks, tied)
+        results["streamed"] = streamed_after_a_forward_pass(ranks, tied)
     return results
 
 

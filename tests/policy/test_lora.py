@@ -45,6 +45,16 @@ def test_one_seed_gives_one_starting_adapter(llama):
     assert tiny.relative_error(a, b) == 0 < tiny.relative_error(a, c)
 
 
+def test_a_continued_adapter_on_the_output_layer_is_trained(model_folder, tmp_path):
+    base = tiny.load_naive(model_folder("qwen3"))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "lm_head"]))
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    learner = tiny.learner_for(str(tmp_path), "model.lora={rank: 4}")
+    learner.update(tiny.make_rollouts(), lr=1e-3)
+    gradients = tiny.applied_gradient(learner)
+    assert any("lm_head" in name and gradient.any() for name, gradient in gradients.items())
+
+
 def test_settings_that_cannot_work_are_refused(llama, adapter):
     with pytest.raises(InputError, match=r"'lm_head' is no inner linear layer.*q_proj"):
         tiny.learner_for(llama, "model.lora={targets: [lm_head]}")

@@ -17,7 +17,7 @@ from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
 from llm_rl.sampling import vllm_engine
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.decoders import run_prompts
-from llm_rl.sampling.prepacked import prepacked
+from llm_rl.sampling.prepacked import can_prepack, prepacked
 from llm_rl.sampling.protocol import Request, derive_seed
 from tests import tiny
 from tests.servers import Server
@@ -269,6 +269,7 @@ def test_prepacked_layers_give_the_plain_logits_and_leave_no_trace(model_folder,
 
     expected = logits()
     with prepacked(policy.model):
+        assert ("forward" in vars(policy.model.lm_head)) == can_prepack(policy.model.device, torch.bfloat16)
         assert tiny.relative_error(logits(), expected) < 0.02
     tiny.shake(policy)
     assert tiny.relative_error(logits(), expected) > 0.1
