@@ -8,29 +8,28 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from multiprocessing.connection import Connection
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-T = TypeVar("T")
 Turn = Callable[[], None]
 
 _LEFTOVER_BYTES = 1 << 28  # cuBLAS keeps its workspaces
 
 
 class Isolate(Protocol):
-    def __call__(self, work: Callable[[], T]) -> T: ...
+    def __call__[T](self, work: Callable[[], T]) -> T: ...
 
 
-def _quietly(work: Callable[[], T]) -> T:
+def _quietly[T](work: Callable[[], T]) -> T:
     with redirect_stdout(sys.stderr):
         return work()
 
 
-def in_fresh_process(work: Callable[[], T]) -> T:
+def in_fresh_process[T](work: Callable[[], T]) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, work).result()
 
 
-def in_turns(*sides: Callable[[Turn], T]) -> list[T]:
+def in_turns[T](*sides: Callable[[Turn], T]) -> list[T]:
     """Each side has a process of its own, and runs until it calls the function that it is given. Then the next runs."""
     context, results = multiprocessing.get_context("spawn"), {}
     with ExitStack() as stack:
@@ -52,7 +51,7 @@ def in_turns(*sides: Callable[[Turn], T]) -> list[T]:
     return [results[number] for number in range(len(sides))]
 
 
-def _take_turns(side: Callable[[Turn], T], pipe: Connection) -> None:
+def _take_turns[T](side: Callable[[Turn], T], pipe: Connection) -> None:
     def turn() -> None:
         pipe.send(())
         pipe.recv()
@@ -62,7 +61,7 @@ def _take_turns(side: Callable[[Turn], T], pipe: Connection) -> None:
     pipe.send((side(turn),))
 
 
-def on_emptied_gpu(work: Callable[[], T]) -> T:
+def on_emptied_gpu[T](work: Callable[[], T]) -> T:
     """Saves a fresh process's imports, which take longer than a GPU's steps. Kernels stay compiled for both sides."""
     import torch
 
