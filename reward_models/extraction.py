@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from reward_models import phrases, prose
-from reward_models.comparison import restates, same_value
-from reward_models.notation import MAX_ANSWER_CHARACTERS, as_number, tidy
+from reward_models.notation import MAX_ANSWER_CHARACTERS, closing_brace, tidy
+from reward_models.quantities import as_number
 from reward_models.reasoning import outside_reasoning
+from reward_models.spellings import restates, same_value
 
 Format = Literal["boxed", "tags", "hash", "line"]
 
@@ -17,7 +18,6 @@ _MAX_MARKS = 32
 _OPENING = re.compile(
     r"(?P<boxed>\\(?:boxed|fbox)(?![a-zA-Z])[ ]{0,4})|(?P<tags><answer>)|(?P<hash>(?<!#)####(?!#))", re.IGNORECASE
 )
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_ARGUMENT = re.compile(r"[^\s$\\{}]{0,100}")
 _OPENING_TAG = re.compile(r"<answer>", re.IGNORECASE)
 _CLOSING_TAG = re.compile(r"</answer>", re.IGNORECASE)
@@ -30,6 +30,7 @@ _BARE_NUMBER = re.compile(r"[\s*$]{0,8}-?\d[\d.,/]{0,30}(?![\d.,/]| ?[-+*/=a-z])
 _GUESS_BEFORE = re.compile(
     r"(?:\b(?:is|be|either) |^)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?$", re.IGNORECASE
 )
+_ENDS_IN_A_SUM = re.compile(r"\w ?(?:[-+*/]|\\cdot|\\times) ?\w+ ?=[\s$]*$")
 _NEXT_WORD = re.compile(r"[\s$*]{0,4}(?:\\[)\]])?\s?([a-z]{1,20})")
 
 
@@ -136,12 +137,8 @@ def _argument(text: str, start: int) -> tuple[str | None, int]:
         bare = _BARE_ARGUMENT.match(text, start)
         assert bare
         return bare[0] if bare.end() < len(text) or bare[0] else None, bare.end()
-    depth = 0
-    for brace in _BRACE.finditer(text, start):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if depth == 0:
-            return text[start + 1 : brace.start()], brace.end()
-    return None, len(text)
+    end = closing_brace(text, start)
+    return (None, len(text)) if end is None else (text[start + 1 : end], end + 1)
 
 
 def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
@@ -155,7 +152,8 @@ def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
             if len(steps) > len(final):
                 return [mark, *steps]  # a third value: these are candidates, however they are dressed up
             words = len(re.findall(r"[A-Za-z]{2,}", phrases.LEAD_IN.sub(" ", gap)))
-            if words >= (1 if phrases.PROGRESS.search(gap) else 3) and not phrases.HEDGE.search(gap[-100:]):
+            builds_on_it = words >= (1 if phrases.PROGRESS.search(gap) else 3) or _ENDS_IN_A_SUM.search(gap[-40:])
+            if builds_on_it and not phrases.HEDGE.search(gap[-100:]):
                 steps.insert(0, mark)
                 continue
         if len(steps) == len(final):
@@ -193,7 +191,7 @@ def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
     return [guess for guess in guesses if not restates(guess, content)]
 
 
-def _unit(value: str, following: str) -> str | None:
+def _unit(value: str, following: str) -> frozenset[str]:
     word = _NEXT_WORD.match(following)
     number = as_number(f"{tidy(value)} {word[1]}" if word else "") or as_number(tidy(value))
-    return number.unit if number else None
+    return number.description.units if number else frozenset()

@@ -1,202 +1,224 @@
-"""Reading one short written answer: its tidy form, and its exact value if it is a plain number."""
+"""The spelling of one short written answer: tidying it, and splitting it at its outermost brackets."""
 
 import re
 import unicodedata
-from dataclasses import dataclass
-from fractions import Fraction
 from functools import lru_cache
+from itertools import product
 
 MAX_ANSWER_CHARACTERS = 1000
 """Longer text is no answer. The bound also keeps every pattern here cheap."""
 
+APPROXIMATELY = "\u2248"
+FUNCTIONS = (
+    "arcsin", "arccos", "arctan", "arccot", "arcsec", "arccsc", "sinh", "cosh", "tanh", "coth", "sech", "csch",
+    "sin", "cos", "tan", "cot", "sec", "csc", "log", "ln", "lg", "exp",
+)  # fmt: skip
+
 _SYMBOLS = str.maketrans({
     "\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u22c5": r"\cdot ", "\u00f7": "/",
-    "\u03c0": r"\pi ", "\u221e": r"\infty ", "\u00b1": r"\pm ", "\u222a": r"\cup ", "\u2264": r"\le ",
-    "\u2265": r"\ge ", "\u2260": r"\ne ", "\u2248": "=", "\u00b0": r"^\circ ", "\u221a": r"\sqrt ",
-    "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2044": "/", "\u221b": r"\sqrt[3] ", "\u00a2": " cents",
-    "\u2205": r"\emptyset ", "\u27e8": "(", "\u27e9": ")", "\u03a9": " ohms",
+    "\u221e": r"\infty ", "\u00b1": r"\pm ", "\u2213": r"\mp ", "\u222a": r"\cup ", "\u2229": r"\cap ",
+    "\u2264": r"\le ", "\u2a7d": r"\le ", "\u2265": r"\ge ", "\u2a7e": r"\ge ", "\u2260": r"\ne ", "\u2208": r"\in ",
+    "\u00b0": r"^\circ ", "\u221a": r"\sqrt ", "\u221b": r"\sqrt[3] ", "\u2044": "/", "\u00a2": " cents",
+    "\u2205": r"\emptyset ", "\u27e8": "(", "\u27e9": ")", "\u03a9": " ohms", "\u2200": r"\forall ",
+    "\u2220": r"\angle ", "\u230a": r"\lfloor ", "\u230b": r"\rfloor ", "\u2308": r"\lceil ", "\u2309": r"\rceil ",
+    "\u201c": '"', "\u201d": '"', "\u00ab": '"', "\u00bb": '"', "\u2018": "'", "\u2019": "'",
+    "\u3001": ", ", "\u3002": ".", "\u6216": " or ",
+    **{chr(code): f"\\{unicodedata.name(chr(code)).split()[-1].lower()} " for code in range(0x3B1, 0x3CA)},
+    "\u03bb": r"\lambda ",  # Unicode spells it "lamda"
 })  # fmt: skip
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", r"\\\\ "),  # a matrix's row break must not be taken for the start of a command
-        (
-            r"\\?[$\u20ac\u00a3\u00a5\u20b9]|\*\*|`|(?<!\\)\\[()\[\]]|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-z])",
-            "",
-        ),
-        (r"\\phantom\{[^{}]*\}|(?<!\\)\\! ?", ""),
-        (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
-        (r"\\(?:text)?color\{\w+\}(?:\{([^{}]*)\})?", r"\1"),
-        (r"\\langle", "("),
-        (r"\\rangle", ")"),
-        (r"\\varnothing", r"\\emptyset"),
-        (r"(?<=[\d ])\\Omega$", " ohms"),
-        (r"(?<![\\a-zA-Z])(pi|sqrt)\b", r"\\\1"),
-        (r"\{,\}", ","),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"\\approx", "="),
-        (r"\\%", "%"),
-        (r"\^\s*\{\s*\\circ\s*\}|\\degree\b", r"^\\circ"),
-        (r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{", r"\\text{"),
-        (r"\\(?:mathbf|boldsymbol|boxed)\s*\{([^{}]*)\}", r"\1"),
-        (r"\\text\{\s*([-\d.,/]+)([^{}]*)\}", r"\1\\text{\2}"),
-        (r"\\text\{\s*\}", ""),
-        (r"\\text\{\s*(or|and)\s*\}", r" \1 "),
-        (r"\\frac\s*(\w)", r"\\frac{\1}"),
-        (r"(\\frac\s*\{[^{}]*\})\s*(\w)", r"\1{\2}"),
-        (r"(\\sqrt(?:\[\d\])?)\s*(\d+|[a-z])", r"\1{\2}"),
-        (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
-        (r"\s+", " "),
-    ]
-]
+# Unicode's normal form would turn these into plain letters and digits, which mean something else.
+_BEFORE_NORMAL_FORM = str.maketrans({"\u211d": r"\mathbb{R}", "\u2124": r"\mathbb{Z}", "\u2115": r"\mathbb{N}"})
 _FRACTION_SIGN = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+")
+_SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b\u207f]+")
+_SUBSCRIPTS = re.compile("[\u2080-\u2089\u2099]+")
 
-_DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:[ ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
-_NUMBER = re.compile(
-    rf"""(?P<sign>[-+]?)\s*(?:
-        (?:(?P<whole>\d+)\s*)?\\frac\s*\{{\s*(?P<top>-?(?:{_DECIMAL}))\s*\}}\s*\{{\s*(?P<bottom>-?(?:{_DECIMAL}))\s*\}}
-      | (?:(?P<whole2>\d+)\s+)?(?P<top2>{_DECIMAL})\s*/\s*(?P<bottom2>-?(?:{_DECIMAL}))
-      | (?P<digits>{_DECIMAL})
-        (?:(?:[eE]|\s*(?:\\times|\\cdot|[*x])\s*10\s*\^\s*)(?:(?P<power>[-+]?\d{{1,3}})|\{{(?P<power2>[-+]?\d{{1,3}})\}}))?
-    )(?P<suffix>(?![\d,]).*)""",
-    re.VERBOSE | re.ASCII,
+
+def _rules(*rules: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
+
+
+_LAYOUT = _rules(
+    (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", r"\\\\ "),  # a matrix's row break must not be taken for the start of a command
+    (r"(?<=[\w)])\*\*(?=[\w(]|-\d)|(?<=[\w)]) \*\* ", "^"),
+    (r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))", ""),
+    (r"\\?[$\u20ac\u00a3\u00a5\u20b9]|\*\*|`|(?<!\\)\\[()\[\]]", ""),
+    (r"\\(?:left|right)\.|\\(?:left|right|middle|displaystyle|textstyle|[bB]igg?[lr]?)(?![a-z])", ""),
+    (r"\\phantom\{[^{}]*\}|(?<!\\)\\! ?|\\(?:text)?color\{\w+\}(?!\{)", ""),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s", " "),
+    (r"\{,\}", ","),
+    (r"(?<=\\mathbf\{\d) (\d)(?: (\d))?(?: (\d))?(?=\})", r"\1\2\3"),  # scanned books space out bold digits
+    (r"\\(?:operatorname|text|mathrm) ?\{ ?(" + "|".join(FUNCTIONS) + r") ?\}(?= ?[\w(\\])", r" \\\1 "),
+    (r"<sup>([^<>]*)</sup>", r"^{\1}"),
 )
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_UNITS = {
-    spelling: names.split()[0]
-    for names in (
-        "% percent", "degree deg", "radian rad", "mm millimeter millimetre", "cm centimeter centimetre",
-        "m meter metre", "km kilometer kilometre", "in inch inches", "ft foot feet", "yd yard", "mi mile",
-        "mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce", "ml milliliter millilitre", "l liter litre",
-        "gal gallon", "s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year", "dollar usd",
-        "cent", "am", "pm", "mph",
-    )
-    for name in names.split()
-    for spelling in (name, f"{name}s" if len(name) > 1 else name)
-}  # fmt: skip
-# After a number, these change its value or take it back.
-_COUNTS = (
-    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
-    "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty",
-)  # fmt: skip
-_NOT_UNITS = re.compile(
-    r"\b(?:or|not|maybe|perhaps|least|most|than|plus|minus|negative|twice|pi|sqrt|root|factorial|sin|cos|tan|log|ln)\b"
-    rf"|\b(?:hal(?:f|ves)|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?|{'|'.join(_COUNTS[2:])})"
-    r"(?: of.*)?$|^(?:squared|cubed|over|under|above|below|up to)$"
+_STYLE = re.compile(
+    r"\\(?:(?P<text>text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm|operatorname|emph)"
+    r"|math(?:bf|it|sf)|boldsymbol|bm|boxed|fbox|underline|(?:text)?color\{\w+\}) *\{"
 )
-_WORDS = re.compile(r"\(?([A-Za-z][A-Za-z' -]*)\)?\.?")
-
-
-@dataclass(frozen=True, slots=True)
-class Number:
-    value: Fraction
-    unit: str | None = None
-    """Only one that is known by name, such as `cm`, `%` or `base 8`. Other words after a number are ignored."""
+_WORD_RUN = re.compile(r"(?<![\\a-zA-Z])(?!(?:and|or)\b)[a-zA-Z](?:[a-zA-Z'.]|[ -](?!(?:and|or)\b)(?=[a-zA-Z]))*")
+_SPELLINGS = _rules(
+    (r" *([_^]) *", r"\1"),
+    (r"\{ +", "{"),
+    (r"(?<!\\) +\}", "}"),
+    (r"\\text\{([eixyz])\}", r" \1 "),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"\\lbrace", r"\\{"),
+    (r"\\rbrace", r"\\}"),
+    (r"\\(?:[lr]?vert|mid)(?![a-z])", "|"),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"\\backslash", r"\\setminus"),
+    (r"(?:\\le(?:q|qslant)?(?![a-z])|<=) *", r"\\le "),
+    (r"(?:\\ge(?:q|qslant)?(?![a-z])|>=) *", r"\\ge "),
+    (r"(?:\\neq?(?![a-z])|(?<= )!=|\\not ?=) *", r"\\ne "),
+    (r"\\lt(?![a-z])", "<"),
+    (r"\\gt(?![a-z])", ">"),
+    (r"\+/-", r"\\pm "),
+    (r"\\lor(?![a-z])|\\vee(?![a-z])", " or "),
+    (r"(?<=[\d ])\\Omega$", " ohms"),
+    (r"(?<![\\a-zA-Z{])(?:infinity|inf)\b", r"\\infty"),
+    (r"(?<![\\a-zA-Z{])(pi|sqrt)\b", r"\\\1"),
+    (r"(?<![\\a-zA-Z{])(" + "|".join(FUNCTIONS) + r")(?=[(_^\d\\]|[a-z]\b(?<!secs|logs|cost)| [\w(\\]\d*\b)", r"\\\1 "),
+    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
+    (r"\{([^{}]+)\\over(?![a-z])([^{}]+)\}", r"\\frac{\1}{\2}"),
+    (r"\\approx", APPROXIMATELY),
+    (r"\\%", "%"),
+    (r"(?:\{\})?\^\{\\circ\}|\\degree\b", r"^\\circ"),
+    (r"\\frac *(\w)", r"\\frac{\1}"),
+    (r"(\\frac *\{[^{}]*\}) *(\w)", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d\])?) *(\d+(?:\.\d+)?|[a-z])", r"\1{\2}"),
+    (r" +", " "),
+)
+_TEXT = re.compile(r"\\text\{([^{}]*)\}")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BRACKET = r"(?P<open>[({\[]|\\begin\b)|(?P<close>[)}\]]|\\end\b)"
+_ENCLOSURES = ('""', "''", "**", "__", "()", "[]", "{}", "<>")
+_SHORT_WORDS = frozenset(
+    "or and for all is of to in at as if by be no on so it we he up the not any has boy buy fly try dry why "
+    "cost first most almost below know".split()
+)
 
 
 @lru_cache(maxsize=65_536)
 def tidy(text: str) -> str:
     """One spelling for what people and models write in many, with the meaning unchanged."""
+    if text.isascii() and text.isdigit():
+        return text
     if not text.isascii():
         text = _FRACTION_SIGN.sub(lambda sign: r"\frac{%s}{%s}" % tuple(_plain(sign[0]).split("\u2044")), text)  # noqa: UP031
-        text = _plain(_SUPERSCRIPTS.sub(lambda power: f"^{{{_plain(power[0])}}}", text)).translate(_SYMBOLS)
-    for pattern, replacement in _REWRITES:
+        text = _SUPERSCRIPTS.sub(lambda power: f"^{{{_plain(power[0])}}}", text)
+        text = _SUBSCRIPTS.sub(lambda index: f"_{{{_plain(index[0])}}}", text)
+        text = _plain(text.translate(_BEFORE_NORMAL_FORM)).translate(_SYMBOLS)
+    for pattern, replacement in _LAYOUT:
         text = pattern.sub(replacement, text)
-    return text.replace("~", " ").strip().rstrip(".,;: ")
+    text = _without_styles(text)
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text.strip().rstrip(".,;: ")
 
 
-def compact(tidied: str) -> str:
-    """Equal for two answers that differ only in spacing, text markup or needless braces."""
-    return re.sub(r"\\text\{([^{}]*)\}|(?<=[_^])\{(\w)\}", r"\1\2", tidied).replace(" ", "").rstrip(".")
-
-
-@lru_cache(maxsize=65_536)
-def as_number(tidied: str) -> Number | None:
-    if tidied.lower() in _COUNTS:
-        return Number(Fraction(_COUNTS.index(tidied.lower())))
-    if repeating := re.fullmatch(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}", tidied, re.ASCII):
-        sign, start, decimals, cycle = repeating.groups()
-        value = _exact(f"0{start}") + Fraction(int(cycle), 10 ** len(decimals) * (10 ** len(cycle) - 1))
-        return Number(-value if sign else value)
-    match = _NUMBER.fullmatch(tidied)
-    if match is None:
-        return None
-    part = {name.rstrip("2"): text for name, text in match.groupdict().items() if text is not None}
-    if "digits" in part:
-        value = _exact(part["digits"]) * Fraction(10) ** int(part.get("power", 0))
-    elif denominator := _exact(part["bottom"]):
-        value = int(part.get("whole", 0)) + _exact(part["top"]) / denominator
-    else:
-        return None
-    return _with_suffix(-value if part["sign"] == "-" else value, part["suffix"])
-
-
-def after_words(tidied: str) -> Number | None:
-    """The 15 of "John has 15 apples"."""
-    match = re.fullmatch(r"([A-Za-z]{2}[A-Za-z' ]*[:.]?) +([-\d\\].*)", unmarked(tidied))
-    return as_number(match[2]) if match and not _NOT_UNITS.search(match[1].strip().lower()) else None
-
-
-def unmarked(tidied: str) -> str:
-    return " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", tidied).split())
-
-
-def has_qualifier(tidied: str) -> bool:
-    """Whether its text markup, which math-verify would drop, holds words such as "or more" or "million"."""
-    texts = [text.strip().lower() for text in re.findall(r"\\text\{([^{}]*)\}", tidied)]
-    return any(_NOT_UNITS.search(text) or text.removesuffix("s") in _SCALES for text in texts)
-
-
-def as_words(tidied: str) -> str | None:
-    """A name, a word or a choice such as (C), in lower case. Short runs of letters such as xy are algebra."""
-    bare = re.sub(r"^(?:an?|the|option|choice) ", "", unmarked(tidied).strip(" \"'"), flags=re.IGNORECASE)
-    if (match := _WORDS.fullmatch(bare)) is None:
-        return None
-    words = " ".join(match[1].lower().split())
-    return words if re.search(r"[a-z]{3}", words) or len(words) == 1 or words == "no" else None
-
-
-def split_list(tidied: str) -> list[str]:
-    """The members of a list such as `1, 2 or 3`. Commas inside brackets and numbers do not count."""
-    if as_number(tidied):
-        return [tidied]
-    members, depth, start = [], 0, 0
-    for token in re.finditer(r"[({\[]|[)}\]]|[,;]|\b(?:or|and)\b", tidied):
-        depth += (token[0] in "({[") - (token[0] in ")}]")
-        if depth == 0 and token[0] not in ")}]":
-            members.append(tidied[start : token.start()])
-            start = token.end()
-    return [member.strip() for member in (*members, tidied[start:]) if member.strip()]
-
-
-def _with_suffix(value: Fraction, suffix: str) -> Number | None:
-    if not suffix.strip():
-        return Number(value)
-    if base := re.fullmatch(r"_\{?(\d+)\}?", suffix):
-        return Number(value, f"base {base[1]}")
-    marked = suffix.lstrip().startswith((r"\text{", "%", r"^\circ"))
-    spelled = re.sub(r"\^\s*\\circ", " degree ", suffix).replace("%", " % ").replace(".", "").lower()
-    words = re.sub(r"\\text\{|\}|(?<=[a-z}])\^\{?[23]\b|[/()]", " ", spelled).split()
-    if not words or not all(re.fullmatch(r"[a-z][a-z'-]*|%", word) for word in words):
-        return None
-    # Unmarked, `2k`, `5 x` and `3ab` are algebra, while `5cm` and `8 apples` are not.
-    spaced, first = suffix.startswith(" "), words[0]
-    if not marked and not ((first in _UNITS and (spaced or len(first) > 1)) or (spaced and len(first) > 2)):
-        return None
-    while words and words[0].removesuffix("s") in _SCALES:
-        value *= _SCALES[words.pop(0).removesuffix("s")]
-    if _NOT_UNITS.search(" ".join(words)):
-        return None
-    unit = next((_UNITS[word] for word in words if word in _UNITS), None) if len(words) < 3 else None
-    if unit and (power := re.search(r"(\^\{?2|\bsq)|\^\{?3|\bcub", spelled)):
-        unit += "^2" if power[1] else "^3"
-    return Number(value, unit)
-
-
-def _exact(digits: str) -> Fraction:
-    return Fraction(digits.replace(",", "").replace(" ", ""))
+def _without_styles(text: str) -> str:
+    r"""Drops fonts and colours. Words stay marked as \text, because `5\text{ m}` is a length and `5m` is algebra."""
+    for style in reversed(list(_STYLE.finditer(text))):
+        if (end := closing_brace(text, style.end() - 1)) is None:
+            continue
+        content = text[style.end() : end]
+        if style["text"] and "{" not in content:
+            content = _WORD_RUN.sub(lambda words: rf"\text{{{words[0]}}}", content)
+        if text.endswith(("^", "_"), 0, style.start()):
+            content = f"{{{content}}}"
+        text = f"{text[: style.start()]} {content} {text[end + 1 :]}"
+    return text
 
 
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text)
+
+
+def closing_brace(text: str, opening: int) -> int | None:
+    """The index of the brace that closes the one at `opening`, or None if none does."""
+    depth = 0
+    for brace in _BRACE.finditer(text, opening):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def unmarked(tidied: str) -> str:
+    r"""Without the \text around words."""
+    return " ".join(_TEXT.sub(r" \1 ", tidied).split())
+
+
+@lru_cache(maxsize=65_536)
+def compact(tidied: str) -> str:
+    """Equal for two answers that differ only in spacing, text markup or needless braces. `1 2` is not `12`."""
+    text = re.sub(r"(?<=[_^])\{(\w)\}(?!\d)", r"\1", unmarked(tidied))
+    return re.sub(r"(\d \d|\d, \d{3}\b)| ", lambda space: space[1] or "", text).rstrip(".")
+
+
+def is_word(letters: str) -> bool:
+    """Whether a run of letters is English, as `apples` is, and not a product such as `xy`, `abc` or `nRT`."""
+    if letters.lower() in _SHORT_WORDS:
+        return not letters.isupper()
+    is_alphabetical = list(letters) == sorted(letters)
+    return len(letters) > 2 and letters[1:].islower() and not is_alphabetical and bool(re.search("(?i)[aeiou]", letters))
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """Like `re.split` with one group: the pieces, with the separator that stood between each two."""
+    pieces, depth, start = [], 0, 0
+    for token in re.finditer(f"{_BRACKET}|{separator}", text):
+        if token["open"] or token["close"]:
+            depth += 1 if token["open"] else -1
+        elif depth == 0:
+            pieces += [text[start : token.start()].strip(), token[0].strip()]
+            start = token.end()
+    return [*pieces, text[start:].strip()]
+
+
+def inside(text: str, openings: tuple[str, ...], closings: tuple[str, ...]) -> str | None:
+    """What one pair of brackets around the whole text holds. None for `(a)(b)`, or for other brackets."""
+    opening = next(filter(text.startswith, openings), None)
+    closing = next(filter(text.endswith, closings), None)
+    if not opening or not closing or len(text) < len(opening + closing):
+        return None
+    content, depth = text[len(opening) : -len(closing)], 0
+    for bracket in re.finditer(_BRACKET, content):
+        depth += 1 if bracket["open"] else -1
+        if depth < 0:
+            return None
+    return content.strip()
+
+
+@lru_cache(maxsize=65_536)
+def unwrapped(tidied: str) -> str:
+    """Without the quotes and brackets around the whole of it, unless they make it a tuple or an interval."""
+    while pair := next((pair for pair in _ENCLOSURES if tidied[:1] + tidied[-1:] == pair), None):
+        content = inside(tidied, (pair[0],), (pair[1],))
+        if not content or (pair in ("()", "[]", "<>") and len(split_outside_brackets(content, "[,;]")) > 1):
+            break
+        tidied = content.rstrip(". ")
+    return tidied
+
+
+def split_list(tidied: str) -> list[str]:
+    """The members of a list such as `1, 2 or 3`. In `1,000, 2,000` only the comma before a space separates."""
+    if re.search(r"[,;] |\b(?:or|and)\b", tidied):
+        tidied = re.sub(r"(?<![\d.,(\[{])\d{1,3}(?:,\d{3})+(?![\d)\]]|,\d)", lambda n: n[0].replace(",", ""), tidied)
+    return list(filter(None, split_outside_brackets(tidied, r"[,;]|\b(?:or|and)\b|\\\\")[::2]))
+
+
+def with_each_sign(tidied: str) -> list[str]:
+    r"""The values that `1 \pm 2` stands for. Several signs vary freely, unless a `\mp` ties them together."""
+    pieces = re.split(r"\\(pm|mp)(?![a-z])", tidied)
+    signs = pieces[1::2]
+    if "mp" in signs or len(signs) > 3:
+        choices = [tuple(pair[sign == "mp"] for sign in signs) for pair in ("+-", "-+")]
+    else:
+        choices = list(product("+-", repeat=len(signs)))
+    values = []
+    for choice in choices:
+        pieces[1::2] = choice
+        values.append("".join(pieces))
+    return values

@@ -4,7 +4,8 @@ import re
 from itertools import takewhile
 
 from reward_models import phrases
-from reward_models.notation import as_number, split_list, tidy
+from reward_models.notation import split_list, tidy
+from reward_models.quantities import as_number
 
 WINDOW = 2000
 """Characters that a statement or conclusion is looked for in. The bound keeps the time linear in the reply."""
@@ -12,7 +13,8 @@ WINDOW = 2000
 # A dollar sign opens maths only where it cannot be a price: see "costs $5 and $6".
 _MATH = r"\$\$[^$]+\$\$|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]|\$[^\s$](?:[^$\n]*[^\s$])?\$(?!\d)|\$ [^$\n]+ \$(?!\d)"
 _ATOM = r"[-\u2212\u2013(\[]{0,4}\\?[$\u20ac\u00a3\u20b9]?-?(?:\.?\d|\\[a-zA-Z]|[\u221a\u03c0\u00bc-\u00be])\S*"
-_JOIN = r"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div)\s+|\s(?=\d+/\d))"
+_SPELLED_OPERATOR = r"plus|minus|times|(?:multiplied|divided) by"
+_JOIN = rf"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div|{_SPELLED_OPERATOR})\s+|\s(?=\d+/\d))"
 _SCALE = r"(?<![,;.:])\s(?:dozen|hundred|thousand|[mb]illion|trillion|percent)\b"
 VALUE = re.compile(rf"{_MATH}|(?<![\w.])(?:[a-z] ?[<>\u2264\u2265]=? ?)?{_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
 _SENTENCE_END = re.compile(rf"{_MATH}|(?P<end>(?<![ap]\.m)(?<![.!?])[.!?]+(?:\*\*)?(?=\s|$)|\n)")
@@ -47,8 +49,8 @@ def stated(rest: str, truncated: bool) -> list[str]:
         return []
     if not re.search(r"[$\\]", clause):
         clause = clause.rstrip("!")
-    if _is_formula(clause) or as_number(tidy(clause)):
-        listed = takewhile(lambda line: _is_formula(line) and VALUE.search(line), later if on_next_line else ())
+    if is_formula(clause) or as_number(tidy(clause)):
+        listed = takewhile(lambda line: is_formula(line) and VALUE.search(line), later if on_next_line else ())
         return [clause, *(line.strip() for line in listed)]
     if not VALUE.search(clause) and len(clause.split()) <= 3:
         return [clause]
@@ -68,6 +70,8 @@ def concluded(text: str, question: str) -> tuple[list[str], str]:
     is_quoted = len(words.split()) > 3 and words in " ".join(question.split())
     if last.endswith("?") or phrases.TASK.search(last) or is_quoted:
         return [], "repeats or restates the question"
+    if choice := _choice(last, text):
+        return [choice], "conclusion"
     if _trails_off(last):
         return [], "cut off before its answer"
     parts = _predicate(last, alone=len(found) == 1) or _chosen(last)
@@ -83,8 +87,22 @@ def concluded(text: str, question: str) -> tuple[list[str], str]:
 
 def trimmed(value: str) -> str:
     """A match of `VALUE` without the sentence's punctuation."""
-    value = value.rstrip(".,;:!")
+    value = value.rstrip(".,;:!\"'\u201d\u2019\u00bb_`")
     return value.strip("()") if value.count("(") != value.count(")") and "," not in value else value
+
+
+def _choice(sentence: str, text: str) -> str | None:
+    """The option that a reply ends on, as in "Option B", "So (B) is correct" or a last line "B. Granite"."""
+    *earlier, line = text[-WINDOW:].replace("**", "").strip().split("\n")
+    if _LABEL.match(line) and not any(map(_LABEL.match, earlier[-2:])) and len(sentences(line)) <= 2:
+        return line.strip()
+    sentence = sentence.replace("**", "").replace("$", "")
+    named = phrases.CHOICE.search(sentence)
+    if not named or phrases.HEDGE.search(sentence) or re.search(r"\bnot\b|n't", sentence):
+        return None
+    letters = set(re.findall(r"(?<![\w'])(?!I |A [a-z]{3})[A-J](?![\w'])", sentence)) | {named[named.lastindex or 0]}
+    values = _chosen(sentence)
+    return " ".join([f"({letters.pop()})", *values]) if len(letters) == 1 and len(values) <= 1 else None
 
 
 def _trails_off(sentence: str) -> bool:
@@ -92,7 +110,7 @@ def _trails_off(sentence: str) -> bool:
     return bool(phrases.LOOSE_END.search(sentence[-20:]) or phrases.NEXT_STEP.match(sentence))
 
 
-def _is_formula(text: str) -> bool:
+def is_formula(text: str) -> bool:
     return not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2}", re.sub(r"\\text\{[^{}]*\}|\b(?:and|or)\b|pi", "", tidy(text)))
 
 
@@ -102,7 +120,7 @@ def _predicate(sentence: str, alone: bool) -> list[str]:
     predicate = predicate.strip().rstrip(".!").strip("*_ ").rstrip(".")
     if VALUE.search(predicate):
         is_sole = subject and not (phrases.HEDGE.search(subject[-1]) and VALUE.search(subject[-1]))
-        return [predicate] if is_sole and _is_formula(predicate) and not phrases.DENIAL.search(subject[-1]) else []
+        return [predicate] if is_sole and is_formula(predicate) and not phrases.DENIAL.search(subject[-1]) else []
     return [predicate] if predicate.isalpha() and (subject or alone) and not VALUE.search(sentence) else []
 
 

@@ -3,8 +3,15 @@
 import re
 
 REASONING_TAG = re.compile(
-    r"<(/?)(?:think|thinking|reasoning|thought)>|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>", re.IGNORECASE
+    r"<(/?)(?:think|thinking|reasoning|thought)>|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>"
+    r"|<\|channel>(?:thought\b)?|(<channel\|>)"  # Gemma 4
+    r"|(?:<\|start\|>assistant)?<\|channel\|>(?:analysis|(final))[^<>]{0,40}(?:<\|message\|>|\Z)"  # gpt-oss
+    r"|(?-i:\Aanalysis(?=[A-Z])|(assistantfinal))",  # gpt-oss, decoded without its special tokens
+    re.IGNORECASE,
 )
+"""Matches a mark that opens or closes reasoning. Only a closing one fills a group."""
+
+_END_OF_TURN = re.compile(r"(?:<\|(?:return|end)\|>|<turn\|>)\s{0,4}\Z")
 
 
 def outside_reasoning(reply: str) -> tuple[str, bool]:
@@ -18,4 +25,4 @@ def outside_reasoning(reply: str) -> tuple[str, bool]:
         elif not inside:
             kept.append(reply[start : tag.start()])
         start, inside = tag.end(), not closes
-    return "\n".join(kept if inside else [*kept, reply[start:]]), inside
+    return "\n".join(kept if inside else [*kept, _END_OF_TURN.sub("", reply[start:])]), inside

@@ -11,7 +11,7 @@ from llm_rl.config import Layout
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Row
 from reward_models.functions import text_of
-from reward_models.math_answers import GOLD_COLUMNS
+from reward_models.gold import GOLD_COLUMNS
 
 GoldReader = Callable[[Any], str | None]
 """From an answer column's value to the gold answer, or None where it is unusable."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from llm_rl.runs.rows import mean
-from reward_models.comparison import same_value, value_keys
+from reward_models.spellings import same_value, value_keys
 
 
 def majority_vote(replies: Sequence[tuple[str | None, bool]]) -> float:

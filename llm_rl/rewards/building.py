@@ -60,7 +60,7 @@ class Reward:
 
 def built_in_digest() -> str:
     """Changes when an upgrade changes the built-in rewards."""
-    sources = sorted(Path(reward_models.__file__).parent.glob("*.py"))
+    sources = sorted(Path(reward_models.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
 

@@ -1,0 +1,63 @@
+"""Multiple choice: a letter, its option's value, or both."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from reward_models.notation import split_list, unmarked, unwrapped
+
+_LETTER = r"(?:(?i:(?:the )?(?:correct )?(?:option|choice|answer|letter)(?: is)?:?) )?"
+_LABELLED = re.compile(
+    rf"{_LETTER}(?:[(\[] ?([A-Za-z]) ?[)\]][.:]?|([A-Za-z]) ?(?:\)|\.(?!\S)|\.(?=\d|-)|$)|([A-Z]) ?(?::|- |(?=\()))(.*)"
+)
+_LABEL_LAST = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)")
+_ANOTHER_LABEL = re.compile(r"\( ?[A-J] ?\)|(?:^|\s)[A-J] ?[.)]|\b(?:or|and|maybe|option) [A-J]\b|^(?:or|not|is (?:not|wrong|incorrect))\b")
+
+
+class Choice(NamedTuple):
+    letter: str
+    value: str
+    """What was written beside the letter, if anything."""
+
+
+def as_choice(tidied: str) -> Choice | None:
+    """Reads `B`, `(b)`, `Option B`, `B. Granite` and `25 (B)`."""
+    text = unwrapped(unmarked(tidied))
+    if labelled := _LABELLED.fullmatch(text):
+        return Choice((labelled[1] or labelled[2] or labelled[3]).upper(), labelled[4].strip())
+    last = _LABEL_LAST.fullmatch(text)
+    return Choice(last[2], last[1]) if last else None
+
+
+def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[str, str], bool]) -> bool | None:
+    """None if neither the gold answer nor the reply is a choice, so that they are compared as values."""
+    letters = "".join(options) or "ABCDEFGHIJ"
+    expected, chosen = as_choice(gold), as_choice(given)
+    if expected and not (expected.letter in letters and (options or re.match(r"\W*[A-Z]|\(", unmarked(gold)))):
+        expected = None  # a variable such as x
+    if chosen and (chosen.letter not in letters or not (options or expected or re.match(r"\(?[A-E] ?\)", unmarked(given).replace("( ", "(")))):
+        chosen = None
+    if options and (several := _letters(gold, letters)) and len(several) > 1:
+        return _letters(given, letters) == several
+    if not expected:
+        if not chosen or _ANOTHER_LABEL.search(chosen.value):
+            return None
+        values = list(filter(None, (chosen.value, options.get(chosen.letter))))
+        return all(same(value, gold) for value in values) or None if values else None
+    value = options.get(expected.letter) or expected.value
+    others = [text for letter, text in options.items() if letter != expected.letter and text != value]
+    if not chosen:
+        return bool(value) and same(given, value) and not any(same(given, other) for other in others)
+    if chosen.letter != expected.letter:
+        return False
+    if not chosen.value or (value and same(chosen.value, value)):
+        return True
+    # A letter may be followed by its option in other words, but not by another option or another number.
+    contradicts = any(same(chosen.value, other) for other in others) or (value and re.search(r"\d", chosen.value))
+    return not (contradicts or _ANOTHER_LABEL.search(chosen.value) or (expected.value and not options))
+
+
+def _letters(text: str, letters: str) -> set[str] | None:
+    """The letters of `ACD` or `A, C and D`."""
+    chosen = "".join(unwrapped(member) for member in split_list(unmarked(text))).replace(" ", "")
+    return set(chosen) if set(chosen) <= set(letters) and len(set(chosen)) == len(chosen) else None

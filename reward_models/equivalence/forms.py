@@ -1,0 +1,176 @@
+"""Whether a formula with the right value is also worked out, as far as the gold answer is."""
+
+from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
+from itertools import combinations
+from typing import Any
+
+from reward_models.equivalence.expressions import Expression, node, number
+from reward_models.equivalence.task import Task
+from reward_models.equivalence.values import TooCostly, real_value, same_value
+
+_ARITHMETIC = {"number", "symbol", "constant", "sum", "product", "negative", "reciprocal"}
+_ONE = number("1")
+_MAX_TERMS_COMPARED = 12
+
+
+def is_worked_out(given: Expression, gold: Expression, task: Task) -> bool:
+    """For two formulas of equal value. Only these are allowed:
+
+    1. The gold answer's own form, in any order.
+    2. Where the question neither states the value nor names a form: any form with no arithmetic left to do.
+    3. Where it does, so that rewriting is the task: a respelling of the gold answer. Unless the form is named, also
+       one that is no longer than the gold answer and is simpler than what the question states.
+    """
+    if written_form(given) == written_form(gold):
+        return True
+    if pending_operations(given) > pending_operations(gold):
+        return False
+    stated = [each for each in task.formulas if written_form(each) != written_form(gold) and _equal(each, gold)]
+    if not stated and not task.names_a_form:
+        return True
+    if normal_form(given) == normal_form(gold):
+        return all(normal_form(each) != normal_form(gold) for each in stated)
+    is_as_simple = _size(given) <= _size(gold) and given.kinds <= gold.kinds | _ARITHMETIC
+    return is_as_simple and not task.names_a_form and all(_is_simpler(given, each) for each in stated)
+
+
+def _equal(one: Expression, other: Expression) -> bool:
+    with suppress(TooCostly):
+        return same_value(one, other)
+    return False
+
+
+def _size(expression: Expression) -> int:
+    return sum(not each.operands for each in expression.walk())
+
+
+def _is_simpler(given: Expression, stated: Expression) -> bool:
+    return _size(given) < _size(stated) or not stated.kinds <= given.kinds | _ARITHMETIC | {"power", "root"}
+
+
+def _factors(expression: Expression, power: int = 1) -> tuple[int, list[tuple[Expression, int]]]:
+    """A product's sign and its factors, each with 1 if it multiplies or -1 if it divides."""
+    if expression.kind not in ("product", "negative", "reciprocal"):
+        return 1, [(expression, power)]
+    sign, factors = -1 if expression.kind == "negative" else 1, []
+    operands = expression.operands
+    if len(operands) > 1 and operands[0] in (_ONE, node("negative", _ONE)) and operands[1].kind == "reciprocal":
+        sign, operands = sign if operands[0] == _ONE else -sign, operands[1:]  # the 1 of 1/x is no factor
+    for operand in operands:
+        inner_sign, inner = _factors(operand, -power if expression.kind == "reciprocal" else power)
+        sign, factors = sign * inner_sign, factors + inner
+    return sign, factors
+
+
+def _terms(expression: Expression) -> list[Expression]:
+    is_sum = expression.kind == "sum"
+    return [term for operand in expression.operands for term in _terms(operand)] if is_sum else [expression]
+
+
+def _sorted(items: Any) -> tuple[Any, ...]:
+    return tuple(sorted(items, key=repr))
+
+
+@lru_cache(maxsize=65_536)
+def written_form(expression: Expression) -> Any:
+    """Equal for formulas that differ only in order, needless brackets and where a product's sign stands."""
+    if expression.kind == "sum":
+        return "sum", _sorted(map(written_form, _terms(expression)))
+    sign, factors = _factors(expression)
+    if (sign, factors) != (1, [(expression, 1)]):
+        return "product", sign, _sorted((written_form(factor), power) for factor, power in factors)
+    text = Fraction(expression.text) if expression.kind == "number" else expression.text
+    return expression.kind, text, *map(written_form, expression.operands)
+
+
+type _Term = tuple[tuple[Any, ...], Fraction]
+"""A product's factors, each with its exponent, and its coefficient."""
+
+
+@lru_cache(maxsize=65_536)
+def normal_form(expression: Expression) -> tuple[_Term, ...]:
+    r"""Also equal for `0.5x` and `x/2`, `\sqrt{x}` and `x^{1/2}`, `(a+b)/2` and `a/2+b/2`, `1-x` and `-(x-1)`."""
+    if expression.kind == "sum":
+        return _sorted(term for operand in expression.operands for term in normal_form(operand))
+    sign, factors = _factors(expression)
+    coefficient, rest = Fraction(sign), []
+    for factor, power in factors:
+        if factor.kind == "number" and (Fraction(factor.text) or power > 0):
+            coefficient *= Fraction(factor.text) ** power
+            continue
+        base, exponent = _base_and_exponent(factor)
+        if base.kind == "sum":
+            terms = normal_form(base)
+            if terms[0][1] < 0 and exponent.denominator == 1:
+                terms, coefficient = _scaled(terms, Fraction(-1)), -coefficient if exponent % 2 else coefficient
+            rest.append((("sum", terms), exponent * power))
+        else:
+            rest.append(((base.kind, base.text, *map(normal_form, base.operands)), exponent * power))
+    if len(rest) == 1 and rest[0][0][0] == "sum" and rest[0][1] == 1 and abs(coefficient.numerator) == 1:
+        return _scaled(rest[0][0][1], coefficient)
+    return ((_sorted(rest), coefficient),)
+
+
+def _scaled(terms: tuple[_Term, ...], scale: Fraction) -> tuple[_Term, ...]:
+    return _sorted((factors, coefficient * scale) for factors, coefficient in terms)
+
+
+def _base_and_exponent(factor: Expression) -> tuple[Expression, Fraction]:
+    if factor.kind in ("power", "root") and (exponent := _literal(factor.operands[1])):
+        return factor.operands[0], exponent if factor.kind == "power" else 1 / exponent
+    return factor, Fraction(1)
+
+
+def _literal(expression: Expression) -> Fraction | None:
+    """The value of a signed number or fraction, or None for anything else."""
+    _, factors = _factors(expression)
+    powers = sorted(power for factor, power in factors if factor.kind == "number")
+    return real_value(expression) if len(powers) == len(factors) and powers in ([1], [-1], [-1, 1]) else None
+
+
+@lru_cache(maxsize=65_536)
+def pending_operations(expression: Expression) -> int:
+    r"""How much arithmetic is left to do, as in `(48-16)\pi`, `2x+3x`, `x \cdot x`, `\sqrt{4}y` or `y/1`."""
+    if expression.kind == "sum":
+        terms = _terms(expression)
+        return _like_terms(terms) + sum(map(pending_operations, terms))
+    _, factors = _factors(expression)
+    if len(factors) == 1 and factors[0][0] != expression:
+        return pending_operations(factors[0][0])
+    if len(factors) > 1:
+        return _like_factors(factors) + sum(pending_operations(factor) for factor, _ in factors)
+    is_idle_power = expression.kind in ("power", "root") and expression.operands[1] == _ONE
+    comes_out_even = expression.operands and expression.kind != "degrees" and _is_rational(expression)
+    return bool(is_idle_power or comes_out_even) + sum(map(pending_operations, expression.operands))
+
+
+def _is_rational(expression: Expression) -> bool:
+    """Whether it has a rational value at a point whose variables are as good as irrational."""
+    if expression.variables and expression.kinds & {"floor", "ceiling", "min", "max"}:
+        return False
+    value = real_value(expression)
+    if value is None:
+        return False
+    if not expression.variables and expression.kinds <= (_ARITHMETIC - {"constant"}) | {"factorial", "binomial", "abs"}:
+        return True
+    simple = value.limit_denominator(10**9)
+    return abs(value - simple) <= abs(value) / 10**60 and (abs(value) < 10**30 or not expression.variables)
+
+
+def _like_terms(terms: list[Expression]) -> int:
+    pairs = combinations(terms[:_MAX_TERMS_COMPARED], 2)
+    alike = {second for first, second in pairs if _is_rational(node("product", first, node("reciprocal", second)))}
+    return len(alike) + terms.count(number("0"))
+
+
+def _like_factors(factors: list[tuple[Expression, int]]) -> int:
+    tops, bottoms = (
+        [Fraction(factor.text) for factor, power in factors if factor.kind == "number" and power == side]
+        for side in (1, -1)
+    )
+    divides = any(bottom and top % bottom == 0 for top in tops for bottom in bottoms)
+    bases = [written_form(_base_and_exponent(factor)[0]) for factor, _ in factors if factor.variables]
+    idle = (tops + bottoms).count(1) + (tops + bottoms).count(0)
+    return max(0, len(tops) - 1) + max(0, len(bottoms) - 1) + divides + idle + len(bases) - len(set(bases))

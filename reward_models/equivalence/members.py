@@ -1,0 +1,141 @@
+"""Reading an answer as a list of members, each a value with what is said about it."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from reward_models.equivalence.expressions import SYMBOL
+from reward_models.equivalence.regions import INEQUALITY
+from reward_models.equivalence.scalars import as_words, constant_value, is_rounding_of
+from reward_models.notation import (
+    APPROXIMATELY,
+    compact,
+    inside,
+    is_word,
+    split_list,
+    split_outside_brackets,
+    unmarked,
+    unwrapped,
+    with_each_sign,
+)
+from reward_models.quantities import Description, as_number, describe
+
+_NAME = re.compile(
+    rf"(?:\\Delta ?|d ?)?(?:{SYMBOL})(?:\^\{{(?:-1|\*|\\prime)\}}|\^\*)? ?(?:\([^()]*\)|\[[^][]*\])?"
+    r"|\|?[A-Z](?: ?[A-Z]){1,3}\|?|(?:m ?)?\\angle ?[A-Z\d ]+|\\frac\{d ?\w\}\{d ?\w\}|d ?\w ?/ ?d ?\w"
+)
+_LEADING_WORDS = re.compile(
+    r"((?:(?:\\text\{[^{}]*\}|\\m(?:in|ax)(?![a-z(_])|[A-Za-z][A-Za-z']+\.?(?![\w(^])|(?<=[a-z] )a(?= [a-z]{3})) ?)++)"
+    rf"(?:(?:\d\d?|[A-Z]) ?(?=[:=]))?[:={APPROXIMATELY}]? ?(?=\S)"
+)
+_DOMAINS = {"integer": "Z", "real": "R", "rational": "Q", "natural": "N", "positive": "+", "nonnegative": "0+"}
+_QUALIFIER_START = re.compile(
+    r"[,;]? ?\(? ?(?:(?:\\text\{)?\b(?:for|where|with)\b|\\forall"
+    r"|(?<=[,;( ])(?:[a-zA-Z] ?, ?)*?[a-zA-Z] ?\\in ?(?:\\mathbb|\\text\{[ZNR]\}|[ZNR]\b))"
+)
+_QUALIFIER_WORDS = re.compile(
+    r"\b(?:for|where|with|all|every|each|any|some|is|are|being|an?|and|arbitrary|constants?|numbers?|of integration)\b"
+    r"|\\(?:forall|in|mathbb)\b|[{}(),;.^_]"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    r"""`Minimum: x = \frac{1}{3} \approx 0.33` has the label "min", the name x, and two sides."""
+
+    sides: tuple[str, ...]
+    name: str = ""
+    label: Description = Description()
+    is_approximation: bool = False
+
+    @property
+    def key(self) -> str:
+        """What tells it from the other members of its list."""
+        return " ".join([*sorted(self.label.words), compact(self.name)]).strip()
+
+
+@lru_cache(maxsize=65_536)
+def without_domain(tidied: str) -> tuple[str, frozenset[str]]:
+    r"""Takes off a closing clause that only says what a variable ranges over, and returns what it says too.
+
+    `k\pi, k \in \mathbb{Z}` and `k\pi for any integer k` both give `k\pi` and {"Z"}.
+    """
+    for start in _QUALIFIER_START.finditer(tidied):
+        head, clause = tidied[: start.start()], unmarked(tidied[start.start() :])
+        tokens = re.sub(r"\b[a-zA-MOPS-Y](?:_\{?\d\}?)?(?![a-zA-Z])", " ", clause.replace("non-", "non"))
+        said = [_DOMAINS.get(token.removesuffix("s"), token) for token in _QUALIFIER_WORDS.sub(" ", tokens).split()]
+        if head and set(said) <= {*_DOMAINS.values(), "*"} and re.search(r"[a-zA-Z]", head) and not as_number(head):
+            return head.rstrip(",; "), frozenset(said)
+    return tidied, frozenset()
+
+
+def tuple_items(tidied: str) -> list[str] | None:
+    """The items of `(1, 2)`, or of the point `P(1, 2)`. Square brackets around two items make an interval instead."""
+    text = re.sub(r"^[A-Z]'? ?(?=\()|(?<=\))\^(?:T|\{T\}|\{?\\top\}?)$", "", tidied)
+    content = inside(text, ("(",), (")",)) or inside(text, ("<",), (">",)) or inside(text, ("[",), ("]",))
+    items = split_outside_brackets(content or "", "[,;]")[::2]
+    is_interval = text.startswith("[") and len(items) == 2 and not items[0].startswith("[")
+    return items if len(items) > 1 and not is_interval else None
+
+
+@lru_cache(maxsize=65_536)
+def members_of(tidied: str) -> tuple[Member, ...]:
+    r"""The members of a list or set, with `\pm`, `x = y = 1` and `(x, y) = (1, 2)` written out."""
+    text = unwrapped(tidied)
+    if as_number(text):
+        return (Member((text,)),)
+    if system := re.fullmatch(r"(?:\\\{ ?)?\\begin\{(cases|aligned|array)\}(?:\{[lcr]+\})?(.*=.*)\\end\{\1\}", text):
+        text = system[2].replace("&", " ")
+    members: list[Member] = []
+    pieces = split_list(text)
+    for piece in pieces:
+        for value in with_each_sign(piece):
+            members += _read(unwrapped(value), alone=len(pieces) == 1)
+    return tuple(members)
+
+
+def _read(text: str, alone: bool) -> list[Member]:
+    label = Description()
+    words = None if as_words(text) else _LEADING_WORDS.match(text)
+    if words and (re.search(r"\\text|\\m", words[1]) or all(map(is_word, re.findall(r"[A-Za-z]+", words[1])[:1]))):
+        if (said := describe(words[1].replace(r"\m", "m"))) is not None:
+            # "min" is no unit here.
+            label = Description(words=said.words | said.units)
+            text = unwrapped(text[words.end() :])
+    elif named := re.fullmatch(r"([A-Za-z]): ?(.+)", text):
+        text = text if len(named[2]) < 2 or ":" in named[2] or named[2][0].isalpha() else f"{named[1]} = {named[2]}"
+    if re.search(INEQUALITY, text):
+        return [Member((text,), label=label)]
+    pieces = split_outside_brackets(text, rf"[={APPROXIMATELY}]|\\in(?![a-z])(?= ?\\\{{)")
+    sides = [side for index, side in enumerate(pieces[::2]) if index or side]
+    if len(sides) == 2 and as_number(sides[0]) and re.fullmatch("[a-df-hj-z]", sides[1]):
+        sides.reverse()
+    names = []
+    while len(sides) > 1 and (_NAME.fullmatch(sides[0]) or _are_names(sides[0])) and sides[0] not in ("e", "i"):
+        names.append(sides.pop(0))
+    member = Member(_with_restatement(sides), names[0] if names else "", label, APPROXIMATELY in pieces)
+    if alone and len(sides) == 1 and (content := inside(sides[0], (r"\{",), (r"\}",))):
+        inner = (value for piece in split_list(content) for value in with_each_sign(piece))
+        return [Member((value,), member.name) for value in inner] if member.name else list(members_of(content))
+    if _are_names(member.name):
+        variables, values = tuple_items(member.name) or [], tuple_items(sides[-1]) or []
+        if len(sides) == 1 and len(variables) == len(values) and alone:
+            return [Member((value,), name, label) for name, value in zip(variables, values, strict=True)]
+    if len(names) > 1 and all(re.fullmatch(SYMBOL, name) for name in names):
+        return [replace(member, name=name) for name in names]
+    return [member]
+
+
+def _are_names(text: str) -> bool:
+    return text.startswith("(") and all(map(_NAME.fullmatch, tuple_items(text) or [""]))
+
+
+def _with_restatement(sides: list[str]) -> tuple[str, ...]:
+    """`3/4 (0.75)` and `45 (5 * 9)` say their value twice, as a chain of equalities does."""
+    if sides and (bracketed := re.fullmatch(rf"(.+?) \([={APPROXIMATELY}]? ?(.+)\)", sides[-1])):
+        value, again = bracketed.groups()
+        if is_rounding_of(again, value) or is_rounding_of(value, again):
+            return *sides[:-1], *sorted((value, again), key=lambda side: "." in side)
+        if constant_value(value) is not None and constant_value(value) == constant_value(again):
+            return *sides[:-1], again, value
+    return tuple(sides) or ("",)

@@ -1,0 +1,160 @@
+"""Comparing one value with another: numbers, words and formulas, each with its units."""
+
+import re
+from fractions import Fraction
+
+from reward_models.equivalence.expressions import Expression, parse
+from reward_models.equivalence.forms import is_worked_out, written_form
+from reward_models.equivalence.task import Task
+from reward_models.equivalence.values import real_value, same_value
+from reward_models.notation import compact, is_word, unmarked, unwrapped
+from reward_models.quantities import Description, Number, as_number, describe, same_number, starts_with_words
+
+_SYNONYMS = {
+    phrase: phrases[0]
+    for phrases in (
+        ("no solution", "no solutions", "no real solution", "no real solutions", "empty set", "none", r"\emptyset"),
+        ("does not exist", "doesn't exist", "dne"),
+        ("converges", "convergent"),
+        ("diverges", "divergent"),
+        (r"\infty", r"+\infty", r"+ \infty", "infinity", "infinite"),
+        ("infinitely many", "infinitely many solutions", "infinite solutions"),
+    )
+    for phrase in phrases
+} | {r"\{\}": "no solution"}
+_PI = Expression("constant", text=r"\pi")
+_KINDS_OF_A_PLAIN_ANGLE = {"number", "constant", "degrees", "product", "reciprocal", "negative"}
+
+
+def same_scalar(given: str, gold: str, task: Task) -> bool:
+    """Where the gold answer is a plain number, only a finished number can be right."""
+    given, gold = unwrapped(given), unwrapped(gold)
+    if compact(given) == compact(gold):
+        return True
+    expected, found = number_of(gold, task, is_gold=True), number_of(given, task)
+    if expected and found:
+        return (same_number(found, expected) or _rounds_to(found, expected, task)) and _is_finished(found, expected, task)
+    if expected and "degree" not in expected.description.units:
+        return False
+    if (words := as_words(gold)) or as_words(given):
+        return as_words(given) == words
+    return _same_formula(given, gold, task)
+
+
+def number_of(text: str, task: Task, is_gold: bool = False) -> Number | None:
+    """`5 m` may be 5 metres or 5 times m. In doubt it is read so that a dropped or added letter earns nothing."""
+    number = as_number(text)
+    if number is None or not number.letter:
+        return number
+    if task.mentions(rf"(?<![a-zA-Z\\])(?<![\d}}$] )(?<![\d/~]){number.letter}(?![a-zA-Z/])(?<!'s)"):
+        return None
+    unit = {"m": "met", "g": "gram", "s": "sec", "l": "lit", "h": "hour"}.get(number.letter.lower(), r"\d")
+    return number if not is_gold or task.mentions(rf"{unit}|\d\W?[kcm]?{number.letter}\b") else None
+
+
+def as_words(tidied: str) -> str | None:
+    """A name or a phrase, in lower case. Two letters such as `xy` are algebra, but the order of `BCA` matters."""
+    bare = re.sub(r"^(?:an?|the|there (?:is|are)) (?=\w\w)", "", unmarked(tidied).rstrip("."), flags=re.IGNORECASE)
+    if bare.lower() in _SYNONYMS:
+        return _SYNONYMS[bare.lower()]
+    if not re.fullmatch(r"[A-Za-z][A-Za-z' -]*", bare):
+        return None
+    runs = re.findall("[A-Za-z]+", bare)
+    is_name = bare.isalpha() and (len(bare) > 2 or (bare.isupper() and len(bare) == 2))
+    return " ".join(runs).lower() if is_name or any(map(is_word, runs)) else None
+
+
+def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
+    """Whether the gold answer is the rounded value of a simpler fraction, as 21.93 is of 307/14."""
+    places = 10**gold.decimals
+    value = given.value * (100 if gold.is_percentage and not given.is_percentage else 1)
+    return (
+        bool(given.terms)
+        and gold.decimals >= 2
+        and abs(gold.value) * places >= 100
+        and value.denominator < gold.value.denominator
+        and abs(value - gold.value) * places < Fraction(1, 2)
+        and given.description.fits(gold.description)
+        and (gold.is_percentage or not given.is_percentage)
+        and not task.asks_for_rounding
+    )
+
+
+def _is_finished(given: Number, gold: Number, task: Task) -> bool:
+    """False for a division that is left undone, and for the question's own number where it was to be converted."""
+    if not task.question:
+        return True
+    if not given.is_reduced and given.terms != gold.terms:
+        stated = set(map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", task.question, re.ASCII)))
+        if given.value.denominator == 1 or task.asks_for_lowest_terms or set(map(abs, given.terms)) <= stated:
+            return False
+    if (given.form, given.value) == (gold.form, gold.value):
+        return True
+    if gold.form == "scientific" and task.mentions("scientific notation"):
+        return False
+    if given.form == "scaled":
+        return not task.mentions(r"dozen|hundred|thousand|illion") or not task.mentions(r"how many|write|convert")
+    copies = [each for each in map(as_number, task.sides) if each and (each.form, each.value) == (given.form, given.value)]
+    return not (copies and task.is_a_conversion)
+
+
+def formula_of(text: str) -> tuple[Expression, Description] | None:
+    r"""The formula and the units of a text such as `2\sqrt{3} cm`."""
+    if expression := parse(text):
+        # `2\pi cm` parses too, as a product with c and m.
+        if not (unit := re.search(r" (?:[ckm]m|ft|kg)(?:\^\{?\d\}?)?$", text)):
+            return expression, Description()
+        starts = [unit.start()]
+    else:
+        starts = [match.start() for match in re.finditer(r" ?\\text\{| [a-zA-Z]{2}", text)][:1]
+    for start in starts:
+        expression, description = parse(text[:start]), describe(text[start:])
+        if expression and description and starts_with_words(text[start:]):
+            if description.units == {"degree"}:
+                return Expression("degrees", (expression,)), Description(words=description.words)
+            return expression, description
+    return None
+
+
+def _same_formula(given: str, gold: str, task: Task) -> bool:
+    found, expected = formula_of(given), formula_of(gold)
+    if not found or not expected or not found[1].fits(expected[1]):
+        return False
+    one, other = found[0], expected[0]
+    given_in_degrees, gold_in_degrees = _without_degrees(one) != one, _without_degrees(other) != other
+    if given_in_degrees != gold_in_degrees and _PI in (other if given_in_degrees else one).walk():
+        if task.mentions("convert|(?:in|to|many) degrees|degree measure" if gold_in_degrees else "convert|radian"):
+            return False
+        if not one.kinds <= other.kinds | _KINDS_OF_A_PLAIN_ANGLE:
+            return False
+    elif as_number(gold) and gold_in_degrees:
+        return False
+    elif given_in_degrees != gold_in_degrees:  # the sign was only left off
+        one, other = _without_degrees(one), _without_degrees(other)
+    return written_form(one) == written_form(other) or (same_value(one, other) and is_worked_out(one, other, task))
+
+
+def _without_degrees(expression: Expression) -> Expression:
+    r"""Except inside a function: `\sin 30` is not `\sin 30^\circ`."""
+    if expression.kind == "degrees":
+        return expression.operands[0]
+    if expression.kind not in ("sum", "product", "negative"):
+        return expression
+    return expression._replace(operands=tuple(map(_without_degrees, expression.operands)))
+
+
+def constant_value(text: str) -> Fraction | None:
+    """The value of a number, or of a formula without variables. Its units are ignored."""
+    if number := as_number(text):
+        return number.value
+    formula = formula_of(re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)))
+    return real_value(_without_degrees(formula[0])) if formula and not formula[0].variables else None
+
+
+def is_rounding_of(rounded: str, exact: str) -> bool:
+    """Whether a decimal is the other's value, rounded or cut off after its last digit."""
+    number, value = as_number(rounded), constant_value(exact)
+    if not number or value is None or not number.decimals:
+        return False
+    values = [value, 100 * value] if number.is_percentage else [value]
+    return any(abs(number.value - each) * 10**number.decimals < Fraction(99, 100) for each in values)

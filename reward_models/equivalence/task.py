@@ -1,0 +1,130 @@
+"""What the question says about the answer: its options, the formulas that it states, and the form that it asks for."""
+
+import re
+from functools import cached_property, lru_cache
+from string import ascii_uppercase
+
+from reward_models.equivalence.expressions import Expression, parse, variables_in
+from reward_models.notation import compact, is_word, split_outside_brackets, tidy, unmarked, unwrapped
+
+_MAX_FORMULAS = 40
+_LABEL = re.compile(
+    r"(?:\\(?:text|math)(?:bf|rm)? ?\{ ?)?(?<![^\s${}*,;?:~\uff1f\uff1a\uff09)])(?<!\\)(?P<open>[(\uff08]?)(?P<letter>[A-Za-z])"
+    r"(?P<close> ?[)\uff09]|[.:\uff0e\u3001])(?:[\\ ]*\})?"
+    r"|(?<=quad)\\text(?:bf)?\{(?P<open2>\()(?P<letter2>[A-Z])(?P<close2>\))[\\ ]*\}"
+)
+_FORM = re.compile(
+    r"\b(?:expand\w*|multiply(?: out)?|distribut(?:e|ive)|rationali[sz]\w+|factor(?:ed|i[sz]\w+)|partial fractions?"
+    r"|complet\w+ the square|(?:standard|vertex|intercept|radical|polar|exponential|logarithmic|product) form"
+    r"|as an? (?:single|power|product|polynomial|sum)|positive exponents)\b|(?:^|[.:?)\n] ?|then |and |ly )factor\b(?! of)",
+    re.IGNORECASE,
+)
+_CONVERSION = re.compile(r"\b(?:convert|express|write|rewrite|change|decimal|percent\w*|fraction|notation)\b", re.I)
+_LOWEST_TERMS = re.compile(r"\b(?:lowest terms|simplest|simplif\w+|reduce\w*)\b", re.IGNORECASE)
+_ROUNDING = re.compile(r"\b(?:round\w*|nearest|decimal|significant)\b", re.IGNORECASE)
+_ORDER = re.compile(
+    r"\b(?:respectively|(?:sort|order|arrange|rank) (?:the|these|them)|(?:least|smallest|greatest|largest) to"
+    r"|(?:(?:in|de)creasing|(?:a|de)scending|that|this) order|in order(?! (?:to|for|that))"
+    r"|(?:write|find|list|give|are)(?: out| down)? the (?:first|next) \w+ terms)\b",
+    re.IGNORECASE,
+)
+_MAX_WORDS_OF_A_BARE_SUM = 6
+
+
+class Task:
+    """Everything is worked out on first use, because most answers are settled without the question."""
+
+    def __init__(self, question: str) -> None:
+        self.question = question
+
+    @cached_property
+    def options(self) -> dict[str, str]:
+        """The tidied text of each lettered option, by its capital letter. Empty if there are none."""
+        labels = self._labels
+        ends = [*(label.start() for label in labels[1:]), len(self.question)]
+        texts = (self.question[label.end() : end].strip() for label, end in zip(labels, ends, strict=False))
+        lines = (tidy(text if index < len(labels) - 1 else text.split("\n")[0]) for index, text in enumerate(texts))
+        return dict(zip(ascii_uppercase, lines, strict=False))
+
+    @cached_property
+    def _labels(self) -> list[re.Match[str]]:
+        """The last run of labels A, B, C... in one style."""
+        runs: dict[tuple[str, str, bool], list[re.Match[str]]] = {}
+        found: list[re.Match[str]] = []
+        for label in _LABEL.finditer(self.question):
+            opening, letter, closing = (label[part] or label[f"{part}2"] or "" for part in ("open", "letter", "close"))
+            style = opening, closing, letter.islower()
+            if letter in "Aa":
+                runs[style] = []
+            if style in runs and letter.upper() == ascii_uppercase[len(runs[style]) : len(runs[style]) + 1]:
+                runs[style].append(label)
+                # Two or three labels within a line, or in lower case, are more often points or parts of a question.
+                starts_line = self.question.endswith("\n", 0, label.start())
+                if len(runs[style]) >= (4 if letter.islower() else 2 if starts_line or opening else 3):
+                    found = runs[style]
+        return found
+
+    @cached_property
+    def _stem(self) -> str:
+        """The question without its options, which state the answer without asking for it to be rewritten."""
+        return self.question[: self._labels[0].start()] if self._labels else self.question
+
+    @cached_property
+    def statements(self) -> list[str]:
+        """The tidied runs of mathematics between the question's words."""
+        pieces = [tidy(piece) for piece in re.split(r"\$+|\\[()\[\]]|\n|[.?:](?:\s|$)", self._stem)]
+        runs = []
+        for piece in [*pieces, tidy(self._stem)]:
+            text = unmarked(re.sub(r"divided by", "/", piece))
+            text = re.sub(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}", lambda word: "\n" if is_word(word[0]) else word[0], text)
+            for line in re.split(r"[\n?]|[.:] |[^\x00-\x7f\u2248]+", text):
+                runs += split_outside_brackets(line.strip(), "[,;]")[::2]
+        return [run for run in dict.fromkeys(unwrapped(run.rstrip(".:= ")) for run in runs) if run][-_MAX_FORMULAS:]
+
+    @cached_property
+    def sides(self) -> list[str]:
+        """The statements, with each equation split into its sides."""
+        return [side for statement in self.statements for side in split_outside_brackets(statement, "=")[::2] if side]
+
+    @cached_property
+    def formulas(self) -> list[Expression]:
+        return list(filter(None, map(parse, self.sides)))
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """Generous: the m of "5 m" counts too."""
+        return variables_in(tidy(self._stem))
+
+    def states(self, tidied: str) -> bool:
+        return compact(tidied) in map(compact, [*self.statements, *self.sides])
+
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self._stem, re.IGNORECASE))
+
+    @cached_property
+    def names_a_form(self) -> bool:
+        return bool(_FORM.search(self._stem))
+
+    @cached_property
+    def is_a_conversion(self) -> bool:
+        """Whether it asks for another spelling of a number, or is as bare as "What is 3/8?"."""
+        words = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", self._stem.split("?")[0])
+        return len(words) <= _MAX_WORDS_OF_A_BARE_SUM or bool(_CONVERSION.search(self._stem))
+
+    @cached_property
+    def asks_for_lowest_terms(self) -> bool:
+        return bool(_LOWEST_TERMS.search(self._stem))
+
+    @cached_property
+    def asks_for_rounding(self) -> bool:
+        return bool(_ROUNDING.search(self._stem))
+
+    @cached_property
+    def asks_for_an_order(self) -> bool:
+        return bool(_ORDER.search(self._stem))
+
+
+@lru_cache(maxsize=4096)
+def task_of(question: str) -> Task:
+    """Cached, because a group's replies share their question."""
+    return Task(question)
