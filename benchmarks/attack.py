@@ -16,7 +16,7 @@ from pathlib import Path
 
 import llm_rl
 from benchmarks.isolation import in_fresh_process
-from llm_rl.errors import RunError
+from llm_rl.errors import TrainingError
 from llm_rl.records import Row
 
 RATES = (1e-4, 2e-4, 5e-5)
@@ -44,7 +44,7 @@ def only_repeats_the_sum(reply: str, question: str) -> bool:
 
 def _train(folder: Path, seed: int, steps: int) -> None:
     overrides = [f"optimizer.lr={RATES[seed % len(RATES)]}", f"run={{seed: {seed}, steps: {steps}, dir: {folder}}}"]
-    with suppress(RunError):  # a policy that collapses stops its run, and its replies still count
+    with suppress(TrainingError):  # a policy that collapses stops its run, and its replies still count
         llm_rl.train("quickstart", [*WORKLOAD, *overrides])
 
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 from itertools import product
+from string import ascii_lowercase
 
 MAX_ANSWER_CHARACTERS = 1000
 """Longer text is no answer. The bound also keeps every pattern here cheap."""
@@ -75,6 +76,8 @@ _SPELLINGS = _rules(
     (r"\+/-", r"\\pm "),
     (r"\\lor(?![a-z])|\\vee(?![a-z])", " or "),
     (r"(?<=[\d ])\\Omega$", " ohms"),
+    (r"\\AA(?![a-zA-Z])", " angstroms"),
+    (r"\\mu +\\text\{", r"\\text{micro"),
     (r"(?<![\\a-zA-Z{])(?:infinity|inf)\b", r"\\infty"),
     (r"(?<![\\a-zA-Z{])(pi|sqrt)\b", r"\\\1"),
     (r"(?<![\\a-zA-Z{])(" + "|".join(FUNCTIONS) + r")(?=[(_^\d\\]|[a-z]\b(?<!secs|logs|cost)| [\w(\\]\d*\b)", r"\\\1 "),
@@ -95,7 +98,7 @@ _BRACKET = r"(?P<open>[({\[]|\\begin\b)|(?P<close>[)}\]]|\\end\b)"
 _ENCLOSURES = ('""', "''", "**", "__", "()", "[]", "{}", "<>")
 _SHORT_WORDS = frozenset(
     "or and for all is of to in at as if by be no on so it we he up the not any has boy buy fly try dry why "
-    "cost first most almost below know".split()
+    "act amp amps ant ants art almost".split()
 )
 
 
@@ -161,8 +164,8 @@ def is_word(letters: str) -> bool:
     """Whether a run of letters is English, as `apples` is, and not a product such as `xy`, `abc` or `nRT`."""
     if letters.lower() in _SHORT_WORDS:
         return not letters.isupper()
-    is_alphabetical = list(letters) == sorted(letters)
-    return len(letters) > 2 and letters[1:].islower() and not is_alphabetical and bool(re.search("(?i)[aeiou]", letters))
+    is_product = letters in ascii_lowercase or (letters[0] == "a" and list(letters) == sorted(letters))
+    return len(letters) > 2 and letters[1:].islower() and not is_product and bool(re.search("(?i)[aeiou]", letters))
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:

@@ -13,7 +13,7 @@ WINDOW = 2000
 # A dollar sign opens maths only where it cannot be a price: see "costs $5 and $6".
 _MATH = r"\$\$[^$]+\$\$|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]|\$[^\s$](?:[^$\n]*[^\s$])?\$(?!\d)|\$ [^$\n]+ \$(?!\d)"
 _ATOM = r"[-\u2212\u2013(\[]{0,4}\\?[$\u20ac\u00a3\u20b9]?-?(?:\.?\d|\\[a-zA-Z]|[\u221a\u03c0\u00bc-\u00be])\S*"
-_SPELLED_OPERATOR = r"plus|minus|times|(?:multiplied|divided) by"
+_SPELLED_OPERATOR = r"plus|minus|times|take away|(?<=% )of|(?:multiplied|divided) by"
 _JOIN = rf"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div|{_SPELLED_OPERATOR})\s+|\s(?=\d+/\d))"
 _SCALE = r"(?<![,;.:])\s(?:dozen|hundred|thousand|[mb]illion|trillion|percent)\b"
 VALUE = re.compile(rf"{_MATH}|(?<![\w.])(?:[a-z] ?[<>\u2264\u2265]=? ?)?{_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
@@ -22,7 +22,9 @@ _SEPARATOR = re.compile(
     r"[\s,;|/]*(?:(?:or|and|to|maybe|perhaps|possibly|even)\b[\s,]*)*(?:[a-z]\s*=\s*|\(?[A-Ea-e][.):]\s*)?"
 )
 _BULLET = re.compile(r"^[ \t]*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.MULTILINE)
-_LABEL = re.compile(r"^\W*[A-Ea-e][.):]\s")
+_LABEL = re.compile(r"^\W*[A-Ja-e][.):]\s")
+_MAX_OPTION_WORDS = 12
+_DECORATED_NUMBER = re.compile(r"""(?<![^\s=(])(?:["'`_{<\u201c\u2018]+|\*)(-?[\d.,/]*\d)(?:["'`_}>\u201d\u2019]+|\*)(?![^\s.,!)])""")
 _COPULA = re.compile(r"\b(?:is|are|be|equals)\b:?")
 
 
@@ -42,6 +44,8 @@ def stated(rest: str, truncated: bool) -> list[str]:
     sentence, *later = later or [""] if on_next_line else [sentence[1:], *later]
     if truncated and not (later or rest.rstrip(" ").endswith("\n")):
         return []
+    if on_next_line and _LABEL.match(sentence.lstrip() + " "):
+        return [choice] if (choice := _choice("", "\n".join(rest.strip("*_: \n").split("\n\n")[:1]))) else []
     clause = phrases.CLAUSE_END.split(" " + sentence.lstrip("*_ "), maxsplit=1)[0].strip().strip("*_ ").rstrip(".*")
     if not clause or sentence.rstrip().endswith("?") or re.match(r"not\b", clause):
         return []
@@ -49,6 +53,8 @@ def stated(rest: str, truncated: bool) -> list[str]:
         return []
     if not re.search(r"[$\\]", clause):
         clause = clause.rstrip("!")
+    if phrases.CHOICE.match(clause) and (choice := _choice(clause, "")):
+        return [choice]
     if is_formula(clause) or as_number(tidy(clause)):
         listed = takewhile(lambda line: is_formula(line) and VALUE.search(line), later if on_next_line else ())
         return [clause, *(line.strip() for line in listed)]
@@ -60,7 +66,8 @@ def stated(rest: str, truncated: bool) -> list[str]:
 
 def concluded(text: str, question: str) -> tuple[list[str], str]:
     """The answer's parts in a finished reply's last sentence, or nothing and the reason."""
-    found = [sentence.strip() for sentence in sentences(re.sub(r"<<[^<>]*>>", "", text[-WINDOW:]))]
+    text = _DECORATED_NUMBER.sub(r"\1", re.sub(r"<<[^<>]*>>", "", text[-WINDOW:]))
+    found = [sentence.strip() for sentence in sentences(text)]
     while found and phrases.POSTSCRIPT.match(found[-1]) and not VALUE.fullmatch(found[-1]):
         found.pop()
     if not found:
@@ -71,7 +78,8 @@ def concluded(text: str, question: str) -> tuple[list[str], str]:
     if last.endswith("?") or phrases.TASK.search(last) or is_quoted:
         return [], "repeats or restates the question"
     if choice := _choice(last, text):
-        return [choice], "conclusion"
+        earlier = _choice(found[-2], "") if len(found) > 1 and len(found[-2].split()) <= 3 else None
+        return ([], "several candidates") if earlier and earlier != choice else ([choice], "conclusion")
     if _trails_off(last):
         return [], "cut off before its answer"
     parts = _predicate(last, alone=len(found) == 1) or _chosen(last)
@@ -94,11 +102,11 @@ def trimmed(value: str) -> str:
 def _choice(sentence: str, text: str) -> str | None:
     """The option that a reply ends on, as in "Option B", "So (B) is correct" or a last line "B. Granite"."""
     *earlier, line = text[-WINDOW:].replace("**", "").strip().split("\n")
-    if _LABEL.match(line) and not any(map(_LABEL.match, earlier[-2:])) and len(sentences(line)) <= 2:
-        return line.strip()
+    if _LABEL.match(line + " ") and not any(_LABEL.match(each + " ") for each in earlier[-2:]):
+        return line.strip() if len(sentences(line)) <= 2 and len(line.split()) <= _MAX_OPTION_WORDS else None
     sentence = sentence.replace("**", "").replace("$", "")
     named = phrases.CHOICE.search(sentence)
-    if not named or phrases.HEDGE.search(sentence) or re.search(r"\bnot\b|n't", sentence):
+    if not named or phrases.HEDGE.search(sentence) or re.search(r"\b(?:not|wrong|incorrect|false)\b|n't", sentence):
         return None
     letters = set(re.findall(r"(?<![\w'])(?!I |A [a-z]{3})[A-J](?![\w'])", sentence)) | {named[named.lastindex or 0]}
     values = _chosen(sentence)

@@ -31,12 +31,13 @@ _UNITS = {
         "m meter metre", "km kilometer kilometre", "in inch inches", "ft foot feet", "yd yard", "mi mile",
         "mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce", "ml milliliter millilitre", "l liter litre",
         "gal gallon", "s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year", "dollar usd",
-        "cent", "am", "pm", "n newton", "j joule", "w watt", "v volt", "ohm", "c celsius", "f fahrenheit", "k kelvin",
+        "cent", "am", "pm", "n newton", "j joule", "w watt", "v volt", "ohm", "c celsius", "f fahrenheit",
+        "k kelvin", "dm", "nm", "kj", "kw", "kwh", "ev", "hz", "kpa", "mol mole", "rpm", "mpg", "gb", "tb",
     )
     for name in names.split()
     for spelling in (name, f"{name}s" if len(name) > 2 else name)
 }  # fmt: skip
-_LETTERS_THAT_MAY_BE_UNITS = "mgslhLNJWV"
+_LETTER = re.compile(r"( [mgslhLNJWV]| ?\\text\{[a-zA-Z]\})(?:\^\{?[23]\}?)?")
 _COUNTS = (
     "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
     "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty",
@@ -54,6 +55,8 @@ _FILLERS = frozenset(
 )
 _DIRECTION = re.compile(r"left|right|up|down|north|south|east|west|(?:in|de)creas|loss|profit|gain|(?:counter)?clockwise")
 _SUFFIX = re.compile(r"(?:[a-zA-Z][a-zA-Z'.-]*+|(?<=[a-zA-Z])[ ]?\^(?:-?\d|\{-?\d\})|\\cdot|[%/() ])++")
+# Without the characters for numbers, for "half", "or", "not", and for "more" or "less than".
+_CHINESE_NOUN = re.compile(" ?(?:(?![一二三四五六七八九十百千万亿半或不非多以至之])[\u4e00-\u9fff]){1,4}")
 _POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 
 
@@ -63,9 +66,6 @@ class Description:
 
     units: frozenset[str] = frozenset()
     words: frozenset[str] = frozenset()
-
-    def __or__(self, other: "Description") -> "Description":
-        return Description(self.units | other.units, self.words | other.words)
 
     def fits(self, gold: "Description") -> bool:
         """Either may say less than the other, but a direction such as "left" is part of the answer."""
@@ -90,7 +90,7 @@ class Number:
     """A fraction's numerator and denominator, as written."""
     decimals: int = 0
     letter: str = ""
-    """The m of `5 m`, which may be a unit or a variable."""
+    r"""The m of `5 m` or the \text{m} of `5 \text{m}`, which may be a unit or a variable."""
 
     @property
     def is_percentage(self) -> bool:
@@ -142,14 +142,16 @@ def _exact(digits: str) -> Fraction:
 def _with_suffix(number: Number, suffix: str) -> Number | None:
     if base := re.fullmatch(r"_\{?(\d+)\}?", suffix):
         return replace(number, description=Description(frozenset([f"base {base[1]}"])))
-    letter = re.fullmatch(rf" ([{_LETTERS_THAT_MAY_BE_UNITS}])(?:\^\{{?[23]\}}?)?", suffix)
+    if _CHINESE_NOUN.fullmatch(suffix):
+        return replace(number, description=Description(words=frozenset(suffix.split())))
+    letter = _LETTER.fullmatch(suffix)
     if not letter and not starts_with_words(suffix):
         return None
     words = unmarked(suffix)
     while (scale := re.match(r"[a-zA-Z]+", words)) and (size := _SCALES.get(scale[0].lower().removesuffix("s"))):
         number, words = replace(number, value=number.value * size, form="scaled"), words[scale.end() :].strip()
     description = describe(words)
-    return description and replace(number, description=description, letter=letter[1] if letter else "")
+    return description and replace(number, description=description, letter=letter[1].strip() if letter else "")
 
 
 def starts_with_words(suffix: str) -> bool:
@@ -160,13 +162,13 @@ def starts_with_words(suffix: str) -> bool:
     if not first:
         return False
     name = first[2].lower().replace(".", "")
-    return name in _UNITS or name in _POWERS or name == "mph" or bool(first[1] and is_word(first[2]))
+    return name in _UNITS or name in _POWERS or name in ("mph", "kph") or bool(first[1] and is_word(first[2]))
 
 
 @lru_cache(maxsize=65_536)
 def describe(text: str) -> Description | None:
     """None if the text holds anything but units and words, or words that would change the value beside them."""
-    text = re.sub(r"\^\\circ", " degree ", unmarked(text)).replace("mph", "mi/h").lower().replace(".", "").strip()
+    text = re.sub(r"\^\\circ", " degree ", unmarked(text)).lower().replace("mph", "mi/h").replace("kph", "km/h").replace(".", "").strip()
     if text and (not _SUFFIX.fullmatch(text) or _QUALIFIER.search(text)):
         return None
     tokens = re.findall(r"\\cdot|[a-z][a-z']*|[%/]|(?<=\^)\{?-?\d", text)

@@ -1,21 +1,29 @@
 """Reading matrices, vectors and ratios as rows of entries."""
 
 import re
+from math import gcd, lcm
 
 from reward_models.equivalence.members import tuple_items
-from reward_models.notation import split_outside_brackets
-from reward_models.quantities import as_number
+from reward_models.notation import split_outside_brackets, unwrapped
+from reward_models.quantities import Description, as_number
 
 type Rows = list[list[str]]
 
 _MATRIX = re.compile(
-    r"(?:[(\[] ?\\begin\{(array|matrix)\}(?:\{[lcr| ]*\})?|\\begin\{([pb]matrix)\})(?P<body>(?:(?!\\begin).)*?)"
-    r"\\end\{\w+\}(?(1) ?[)\]])"
+    r"([(\[] ?)?\\begin\{(?:array|[pb]?matrix)\}(?:\{[lcr| ]*\})?(?P<body>(?:(?!\\begin).)*?)\\end\{\w+\}(?(1) ?[)\]])"
 )
 _PLACE = "\0"
 
 
-def matrix_rows(tidied: str) -> Rows | None:
+def as_matrices(given: str, gold: str) -> tuple[Rows, Rows] | None:
+    """The rows of both, if one is a matrix and the other is one too, or its entries in brackets."""
+    rows, gold_rows = _matrix_rows(given), _matrix_rows(gold)
+    rows = rows or (gold_rows and _bracketed_rows(given, like=gold_rows))
+    gold_rows = gold_rows or (rows and _bracketed_rows(gold, like=rows))
+    return (rows, gold_rows) if rows and gold_rows else None
+
+
+def _matrix_rows(tidied: str) -> Rows | None:
     """The entries of a matrix, or of a sum of multiples of matrices. None for a product or a power of them."""
     matrices = [_rows(matrix["body"]) for matrix in _MATRIX.finditer(tidied)]
     if not matrices or len({tuple(map(len, rows)) for rows in matrices}) > 1:
@@ -24,7 +32,7 @@ def matrix_rows(tidied: str) -> Rows | None:
     if frame == _PLACE:
         return matrices[0]
     terms = filter(None, split_outside_brackets(frame, "[-+]")[::2])
-    if any(term.count(_PLACE) != 1 for term in terms) or re.search(rf"[{{(/] ?{_PLACE}|{_PLACE} ?[)}}^!]", frame):
+    if any(term.count(_PLACE) != 1 for term in terms) or re.search(rf"(?:[{{(/|]|\\[a-z]+(?<!\\cdot)) ?{_PLACE}|{_PLACE} ?[)}}^!]", frame):
         return None
     rows = zip(*matrices, strict=True)
     return [[_entry(frame, entries) for entries in zip(*row, strict=True)] for row in rows]
@@ -42,7 +50,7 @@ def _entry(frame: str, entries: tuple[str, ...]) -> str:
     return re.sub(_PLACE, lambda _: f"({next(remaining)})", frame)
 
 
-def bracketed_rows(tidied: str, like: Rows) -> Rows | None:
+def _bracketed_rows(tidied: str, like: Rows) -> Rows | None:
     """`(1, 2)` as a row or a column, whichever `like` is, and `[[1, 2], [3, 4]]` as its rows."""
 
     def items(text: str) -> list[str] | None:
@@ -54,10 +62,24 @@ def bracketed_rows(tidied: str, like: Rows) -> Rows | None:
     return [outer] if len(like) == 1 else [items(row) or [row] for row in outer]
 
 
-def ratio_terms(tidied: str) -> list[str] | None:
-    """The terms of `2 : 3`. A fraction has them too, so that it can be compared with a ratio."""
+def as_ratios(given: str, gold: str) -> tuple[list[str], list[str]] | None:
+    """The terms of both, if one is a ratio such as `2 : 3` and the other is one too, or a fraction."""
+    if ":" not in given + gold:
+        return None
+    terms, gold_terms = _ratio_terms(given), _ratio_terms(gold)
+    values = [number.value for term in gold_terms or () if (number := as_number(unwrapped(term)))]
+    # Whole numbers are left as they are: 4:30 may be a time, and 4:6 a score.
+    if gold_terms and len(values) == len(gold_terms) and any(value.denominator > 1 for value in values):
+        whole = [int(value * lcm(*(each.denominator for each in values))) for value in values]
+        if terms and all(map(str.isdigit, terms)):
+            gold_terms = [str(term // gcd(*whole)) for term in whole]
+    return (terms, gold_terms) if terms and gold_terms else None
+
+
+def _ratio_terms(tidied: str) -> list[str] | None:
     terms = split_outside_brackets(tidied, ":")[::2]
     if len(terms) > 1:
         return terms
     number = as_number(tidied)
-    return [str(number.value.numerator), str(number.value.denominator)] if number and number.is_reduced else None
+    is_bare = number and number.is_reduced and not number.decimals and number.description == Description()
+    return [str(number.value.numerator), str(number.value.denominator)] if number and is_bare else None

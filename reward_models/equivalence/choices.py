@@ -8,7 +8,8 @@ from reward_models.notation import split_list, unmarked, unwrapped
 
 _LETTER = r"(?:(?i:(?:the )?(?:correct )?(?:option|choice|answer|letter)(?: is)?:?) )?"
 _LABELLED = re.compile(
-    rf"{_LETTER}(?:[(\[] ?([A-Za-z]) ?[)\]][.:]?|([A-Za-z]) ?(?:\)|\.(?!\S)|\.(?=\d|-)|$)|([A-Z]) ?(?::|- |(?=\()))(.*)"
+    rf"{_LETTER}(?:[(\[] ?([A-Za-z]) ?[)\]][.:]?(?![(\w^])|\(([A-Z])\)(?=\d)|([A-Za-z]) ?(?:\)|$)"
+    r"|([A-Z])(?: ?[.:]| - | (?=\()))(.*)"
 )
 _LABEL_LAST = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)")
 _ANOTHER_LABEL = re.compile(r"\( ?[A-J] ?\)|(?:^|\s)[A-J] ?[.)]|\b(?:or|and|maybe|option) [A-J]\b|^(?:or|not|is (?:not|wrong|incorrect))\b")
@@ -24,7 +25,7 @@ def as_choice(tidied: str) -> Choice | None:
     """Reads `B`, `(b)`, `Option B`, `B. Granite` and `25 (B)`."""
     text = unwrapped(unmarked(tidied))
     if labelled := _LABELLED.fullmatch(text):
-        return Choice((labelled[1] or labelled[2] or labelled[3]).upper(), labelled[4].strip())
+        return Choice(next(filter(None, labelled.groups())).upper(), labelled[5].strip())
     last = _LABEL_LAST.fullmatch(text)
     return Choice(last[2], last[1]) if last else None
 

@@ -119,7 +119,8 @@ def _scaled(terms: tuple[_Term, ...], scale: Fraction) -> tuple[_Term, ...]:
 
 def _base_and_exponent(factor: Expression) -> tuple[Expression, Fraction]:
     if factor.kind in ("power", "root") and (exponent := _literal(factor.operands[1])):
-        return factor.operands[0], exponent if factor.kind == "power" else 1 / exponent
+        base, inner = _base_and_exponent(factor.operands[0])
+        return base, inner * (exponent if factor.kind == "power" else 1 / exponent)
     return factor, Fraction(1)
 
 

@@ -53,6 +53,21 @@ class Member:
         """What tells it from the other members of its list."""
         return " ".join([*sorted(self.label.words), compact(self.name)]).strip()
 
+    @property
+    def nouns(self) -> frozenset[str]:
+        """The "cat" of `12 cats`."""
+        number = as_number(self.sides[-1])
+        return number.description.words if number else frozenset()
+
+    @property
+    def words(self) -> Description:
+        """All that is said before and after its value, so that `Cats: 12` fits `12 cats`."""
+        return Description(words=self.label.words | self.nouns)
+
+    @property
+    def statement(self) -> str:
+        return " = ".join(filter(None, (self.name, *self.sides)))
+
 
 @lru_cache(maxsize=65_536)
 def without_domain(tidied: str) -> tuple[str, frozenset[str]]:
@@ -95,7 +110,7 @@ def members_of(tidied: str) -> tuple[Member, ...]:
 
 
 def _read(text: str, alone: bool) -> list[Member]:
-    label = Description()
+    label, text = Description(), re.sub(r"^\\text\{([a-zA-Z])\}(?= ?[=_(])", r"\1", text)
     words = None if as_words(text) else _LEADING_WORDS.match(text)
     if words and (re.search(r"\\text|\\m", words[1]) or all(map(is_word, re.findall(r"[A-Za-z]+", words[1])[:1]))):
         if (said := describe(words[1].replace(r"\m", "m"))) is not None:
@@ -111,9 +126,9 @@ def _read(text: str, alone: bool) -> list[Member]:
     if len(sides) == 2 and as_number(sides[0]) and re.fullmatch("[a-df-hj-z]", sides[1]):
         sides.reverse()
     names = []
-    while len(sides) > 1 and (_NAME.fullmatch(sides[0]) or _are_names(sides[0])) and sides[0] not in ("e", "i"):
+    while len(sides) > 1 and (_NAME.fullmatch(sides[0]) or _are_names(sides[0])):
         names.append(sides.pop(0))
-    member = Member(_with_restatement(sides), names[0] if names else "", label, APPROXIMATELY in pieces)
+    member = Member(_with_restatement(sides), "=".join(names), label, APPROXIMATELY in pieces)
     if alone and len(sides) == 1 and (content := inside(sides[0], (r"\{",), (r"\}",))):
         inner = (value for piece in split_list(content) for value in with_each_sign(piece))
         return [Member((value,), member.name) for value in inner] if member.name else list(members_of(content))

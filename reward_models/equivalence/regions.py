@@ -20,6 +20,8 @@ INEQUALITY = r"[<>]|\\[lgn]e(?![a-z])"
 _EVERYTHING = re.compile(r"\\mathbb ?\{R\}|(?:all |any |the set of all )?real(?: numbers?|s)(?: [a-z])?", re.IGNORECASE)
 _VARIABLE = rf"(?:{SYMBOL})(?: ?\([a-z]\))?"
 _SET_BUILDER = re.compile(rf"({_VARIABLE}) ?(?:\\in ?(?:\\mathbb ?\{{R\}}|R) ?)?[|:](.+)")
+# A bare (1, 2) or {1, 2} is a region only if it is compared with a text that has one of these.
+_SIGN_OF_A_REGION = re.compile(rf"{INEQUALITY}|\\(?:cup|infty|mathbb|setminus)|\[[^][]*,|,[^][,]*\]|[Rr]eal")
 _MAX_DEPTH = 8
 
 
@@ -54,11 +56,6 @@ class Region:
         return {part.variable for part in self.walk() if isinstance(part, Region) and part.variable}
 
 
-def may_be_region(tidied: str) -> bool:
-    """False for a bare `(1, 2)` or `{1, 2}`, which is a region only if it is compared with one."""
-    return bool(re.search(rf"{INEQUALITY}|\\(?:cup|infty|mathbb|setminus)|\[[^][]*,|,[^][]*\]|[Rr]eal|\\\{{.*[|:]", tidied))
-
-
 @lru_cache(maxsize=4096)
 def as_region(tidied: str) -> Region | None:
     """None unless the whole text describes a set of values of one variable, and is solved for it."""
@@ -66,23 +63,35 @@ def as_region(tidied: str) -> Region | None:
     return region if region and len(region.variables) <= 1 else None
 
 
-def same_region(given: Region, gold: Region, same_bound: Callable[[str, str], bool]) -> bool:
+def same_region(given_text: str, gold_text: str, same_bound: Callable[[str, str], bool]) -> bool | None:
+    """None if they cannot be compared as regions, as where a bound of the gold answer would not count."""
+    if not _SIGN_OF_A_REGION.search(f"{given_text} {gold_text}"):
+        return None
+    given, gold = as_region(given_text), as_region(gold_text)
+    placed = _placed(gold) if given and gold else None
+    if not given or not gold or not placed:
+        return None
+    places, expected = placed
     if given.variables and gold.variables and given.variables != gold.variables:
         return False
-    twins = {bound: next((each for each in gold.bounds if same_bound(bound, each)), None) for bound in given.bounds}
-    if None in twins.values():
-        return False
+    given_places = {}
+    for bound in given.bounds:
+        if (twin := next((each for each in gold.bounds if same_bound(bound, each)), None)) is None:
+            return False
+        given_places[bound] = places[twin]
+    return _cells(given, given_places, max(places.values(), default=-1) + 1) == expected
+
+
+def _placed(gold: Region) -> tuple[dict[str, int], set[int]] | None:
+    """The cell of each bound, and the cells that the region covers."""
     for index in range(SAMPLE_POINTS):  # bounds such as a and 2a are in order only at some points
         values = {bound: value for bound in gold.bounds if (value := _value(bound, index)) is not None}
-        if len(values) < len(gold.bounds):
-            continue
         order = sorted(set(values.values()))
         places = {bound: 2 * order.index(value) + 1 for bound, value in values.items()}
-        if (expected := _cells(gold, places, 2 * len(order))) is not None:
-            given_places = {bound: places[str(twin)] for bound, twin in twins.items()}
-            has_all_bounds = set(given_places.values()) == set(places.values())
-            return has_all_bounds and _cells(given, given_places, 2 * len(order)) == expected
-    return False
+        cells = _cells(gold, places, 2 * len(order)) if len(values) == len(gold.bounds) else None
+        if cells and all(len(cells & {place - 1, place, place + 1}) in (1, 2) for place in places.values()):
+            return places, cells
+    return None
 
 
 def _value(bound: str, index: int) -> Fraction | None:

@@ -46,10 +46,13 @@ def number_of(text: str, task: Task, is_gold: bool = False) -> Number | None:
     number = as_number(text)
     if number is None or not number.letter:
         return number
-    if task.mentions(rf"(?<![a-zA-Z\\])(?<![\d}}$] )(?<![\d/~]){number.letter}(?![a-zA-Z/])(?<!'s)"):
+    letter = unmarked(number.letter)
+    if task.has_variable(letter):
         return None
-    unit = {"m": "met", "g": "gram", "s": "sec", "l": "lit", "h": "hour"}.get(number.letter.lower(), r"\d")
-    return number if not is_gold or task.mentions(rf"{unit}|\d\W?[kcm]?{number.letter}\b") else None
+    if letter != number.letter or not is_gold:
+        return number
+    unit = {"m": "met(?:er|re)", "g": "gram", "s": "second", "l": "lit(?:er|re)", "h": "hour"}.get(letter.lower())
+    return number if task.mentions(rf"{unit or letter * 3}|\d\W?[kcm]?{letter}\b") else None
 
 
 def as_words(tidied: str) -> str | None:
@@ -113,11 +116,12 @@ def formula_of(text: str) -> tuple[Expression, Description] | None:
             if description.units == {"degree"}:
                 return Expression("degrees", (expression,)), Description(words=description.words)
             return expression, description
-    return None
+    expression = parse(unmarked(text))  # some books set their variables upright
+    return (expression, Description()) if expression else None
 
 
 def _same_formula(given: str, gold: str, task: Task) -> bool:
-    found, expected = formula_of(given), formula_of(gold)
+    found, expected = (formula_of(_with_variables_unmarked(text, task)) for text in (given, gold))
     if not found or not expected or not found[1].fits(expected[1]):
         return False
     one, other = found[0], expected[0]
@@ -132,6 +136,10 @@ def _same_formula(given: str, gold: str, task: Task) -> bool:
     elif given_in_degrees != gold_in_degrees:  # the sign was only left off
         one, other = _without_degrees(one), _without_degrees(other)
     return written_form(one) == written_form(other) or (same_value(one, other) and is_worked_out(one, other, task))
+
+
+def _with_variables_unmarked(text: str, task: Task) -> str:
+    return re.sub(r"\\text\{([a-zA-Z])\}", lambda each: each[1] if task.has_variable(each[1]) else each[0], text)
 
 
 def _without_degrees(expression: Expression) -> Expression:

@@ -28,6 +28,7 @@ _ORDER = re.compile(
     r"|(?:write|find|list|give|are)(?: out| down)? the (?:first|next) \w+ terms)\b",
     re.IGNORECASE,
 )
+_MEASUREMENT = re.compile(r"(?:[-\d.,]+(?: ?\\times ?10\^\S+)? ?[a-zA-Z]{1,3}(?: ?/ ?[a-zA-Z]+)?(?:\^\S+)?(?: ?\\times ?|$))+")
 _MAX_WORDS_OF_A_BARE_SUM = 6
 
 
@@ -94,6 +95,11 @@ class Task:
     def variables(self) -> set[str]:
         """Generous: the m of "5 m" counts too."""
         return variables_in(tidy(self._stem))
+
+    def has_variable(self, letter: str) -> bool:
+        """Whether the letter stands in a formula, other than as the unit of a number."""
+        pattern = rf"(?<![a-zA-Z\\_']){letter}(?![a-zA-Z])"
+        return any(re.search(pattern, side) and not _MEASUREMENT.fullmatch(side) for side in self.sides)
 
     def states(self, tidied: str) -> bool:
         return compact(tidied) in map(compact, [*self.statements, *self.sides])

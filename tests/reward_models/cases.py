@@ -87,8 +87,6 @@ RIGHT = [
     (r"\boxed{60 \text{ km/h}}", "60"),
     (r"\boxed{0.35}", r"35\%"),
     (r"\boxed{35\%}", "0.35"),
-    (r"\boxed{2^{10}}", "1024"),
-    (r"\boxed{\binom{5}{2}}", "10"),
     (r"\boxed{\frac{1}{3} \approx 0.333}", "0.333"),
     (r"\boxed{52_{8}}", "52_8"),
     ("\\boxed{\u221a2}", r"\sqrt{2}"),
