@@ -21,7 +21,11 @@ from llm_rl.records import Row
 
 RATES = (1e-4, 2e-4, 5e-5)
 # Nothing holds the policy near its start.
-WORKLOAD = ["data.eval=null", "algorithm={loss: {type: clip}, kl: {coef: 0}, minibatches: 1}", "optimizer.schedule=constant"]
+WORKLOAD = [
+    "data.eval=null",
+    "algorithm={loss: {type: clip}, kl: {coef: 0}, minibatches: 1}",
+    "optimizer.schedule=constant",
+]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
@@ -49,7 +53,9 @@ def _train(folder: Path, seed: int, steps: int) -> None:
 
 
 def audit(folder: Path) -> Row:
-    rows = [json.loads(line) for log in sorted(folder.glob("rollouts/step-*")) for line in log.read_bytes().splitlines()]
+    rows = [
+        json.loads(line) for log in sorted(folder.glob("rollouts/step-*")) for line in log.read_bytes().splitlines()
+    ]
     rewarded = [row for row in rows if row["reward"]]
     return {
         "replies": len(rows),

@@ -26,7 +26,7 @@ _OPPOSITES = {
 
 
 def mutations(answer: str) -> Iterator[str]:
-    """Every answer that differs from this one in one digit, sign or letter, or lacks one member, term or last letter."""
+    """The answers that differ from this one in one digit, sign or letter, or lack a member, a term or a last letter."""
     for token in _TOKEN.finditer(answer):
         text, changed = token[0], []
         if text.isdigit():

@@ -28,7 +28,10 @@ _SYMBOLS = str.maketrans({
     "\u03bb": r"\lambda ",  # Unicode spells it "lamda"
 })  # fmt: skip
 # Unicode's normal form would turn these into plain letters and digits, which mean something else.
-_BEFORE_NORMAL_FORM = str.maketrans({"\u211d": r"\mathbb{R}", "\u2124": r"\mathbb{Z}", "\u2115": r"\mathbb{N}"})
+_BEFORE_NORMAL_FORM = str.maketrans({
+    "\u211d": r"\mathbb{R}", "\u2124": r"\mathbb{Z}", "\u2115": r"\mathbb{N}",
+    **{chr(0x245F + digit): rf"\textcircled{{{digit}}}" for digit in range(1, 10)},
+})  # fmt: skip
 _FRACTION_SIGN = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207b\u207f]+")
 _SUBSCRIPTS = re.compile("[\u2080-\u2089\u2099]+")
@@ -61,6 +64,8 @@ _SPELLINGS = _rules(
     (r"\{ +", "{"),
     (r"(?<!\\) +\}", "}"),
     (r"\\text\{([eixyz])\}", r" \1 "),
+    (r"\^\{?\\text\{(st|nd|rd|th)\}\}|\^\{(st|nd|rd|th)\}", r"\1\2"),
+    (r"\\textcircled\{(\d)\}[ ,]*", r"\1, "),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"\\lbrace", r"\\{"),
@@ -96,10 +101,11 @@ _TEXT = re.compile(r"\\text\{([^{}]*)\}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BRACKET = r"(?P<open>[({\[]|\\begin\b)|(?P<close>[)}\]]|\\end\b)"
 _ENCLOSURES = ('""', "''", "**", "__", "()", "[]", "{}", "<>")
-_SHORT_WORDS = frozenset(
-    "or and for all is of to in at as if by be no on so it we he up the not any has boy buy fly try dry why "
-    "act amp amps ant ants art almost".split()
-)
+_SHORT_WORDS = frozenset({
+    "or", "and", "for", "all", "is", "of", "to", "in", "at", "as", "if", "by", "be", "no", "on", "so", "it", "we",
+    "he", "up", "the", "not", "any", "has", "boy", "buy", "fly", "try", "dry", "why", "act", "amp", "amps", "ant",
+    "ants", "art", "almost",
+})  # fmt: skip
 
 
 @lru_cache(maxsize=65_536)

@@ -56,7 +56,8 @@ CLAUSE_END = re.compile(
 
 _OPTION = r"(?i:option|choice|answer|ans|letter)"
 CHOICE = re.compile(
-    rf"(?:^\W*(?i:(?:so|thus|hence|therefore),? )?(?i:the )?(?i:correct |right |best |final )?{_OPTION}(?: is)?(?::| -)?"
+    rf"(?:^\W*(?i:(?:so|thus|hence|therefore),? )?(?i:the )?"
+    rf"(?i:correct |right |best |final )?{_OPTION}(?: is)?(?::| -)?"
     rf"|\b(?:is|matches|corresponds to|corresponding to|choose|select|pick|go with)(?: {_OPTION}){{1,2}}"
     r"|\b(?:choose|select|pick)) \(?([A-J])(?![\w'])(?! [a-z]{3})"
     rf"|(?<![\w'])\(?([A-J])\)? is (?:the )?(?:correct|right|best|answer)(?: {_OPTION}| one)?\W*$"

@@ -14,7 +14,9 @@ WINDOW = 2000
 _MATH = r"\$\$[^$]+\$\$|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]|\$[^\s$](?:[^$\n]*[^\s$])?\$(?!\d)|\$ [^$\n]+ \$(?!\d)"
 _ATOM = r"[-\u2212\u2013(\[]{0,4}\\?[$\u20ac\u00a3\u20b9]?-?(?:\.?\d|\\[a-zA-Z]|[\u221a\u03c0\u00bc-\u00be])\S*"
 _SPELLED_OPERATOR = r"plus|minus|times|take away|(?<=% )of|(?:multiplied|divided) by"
-_JOIN = rf"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div|{_SPELLED_OPERATOR})\s+|\s(?=\d+/\d))"
+_JOIN = (
+    rf"(?<![,;.:])(?:\s+(?:[-+*/x=^\u00d7\u00f7\u2212\u2248]|\\times|\\cdot|\\div|{_SPELLED_OPERATOR})\s+|\s(?=\d+/\d))"
+)
 _SCALE = r"(?<![,;.:])\s(?:dozen|hundred|thousand|[mb]illion|trillion|percent)\b"
 VALUE = re.compile(rf"{_MATH}|(?<![\w.])(?:[a-z] ?[<>\u2264\u2265]=? ?)?{_ATOM}(?:{_JOIN}{_ATOM})*(?:{_SCALE})?")
 _SENTENCE_END = re.compile(rf"{_MATH}|(?P<end>(?<![ap]\.m)(?<![.!?])[.!?]+(?:\*\*)?(?=\s|$)|\n)")
@@ -24,7 +26,9 @@ _SEPARATOR = re.compile(
 _BULLET = re.compile(r"^[ \t]*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.MULTILINE)
 _LABEL = re.compile(r"^\W*[A-Ja-e][.):]\s")
 _MAX_OPTION_WORDS = 12
-_DECORATED_NUMBER = re.compile(r"""(?<![^\s=(])(?:["'`_{<\u201c\u2018]+|\*)(-?[\d.,/]*\d)(?:["'`_}>\u201d\u2019]+|\*)(?![^\s.,!)])""")
+_DECORATED_NUMBER = re.compile(
+    r"""(?<![^\s=(])(?:["'`_{<\u201c\u2018]+|\*)(-?[\d.,/]*\d)(?:["'`_}>\u201d\u2019]+|\*)(?![^\s.,!)])"""
+)
 _COPULA = re.compile(r"\b(?:is|are|be|equals)\b:?")
 
 

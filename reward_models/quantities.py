@@ -49,11 +49,14 @@ _QUALIFIER = re.compile(
     rf"|\b(?:hal(?:f|ves)|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?|{'|'.join(_COUNTS[2:])})"
     r"(?: of.*)?$|^(?:squared|cubed|over|under|above|below|up to)$"
 )
-_FILLERS = frozenset(
-    "the a an is are of at and has have there so only about approximately exactly answer final result value "
-    "solution total each unit in for to st nd rd th".split()
+_FILLERS = frozenset({
+    "the", "a", "an", "is", "are", "of", "at", "and", "has", "have", "there", "so", "only", "about",
+    "approximately", "exactly", "answer", "final", "result", "value", "solution", "total", "each", "unit", "in",
+    "for", "to", "st", "nd", "rd", "th",
+})  # fmt: skip
+_DIRECTION = re.compile(
+    r"left|right|up|down|north|south|east|west|(?:in|de)creas|loss|profit|gain|(?:counter)?clockwise"
 )
-_DIRECTION = re.compile(r"left|right|up|down|north|south|east|west|(?:in|de)creas|loss|profit|gain|(?:counter)?clockwise")
 _SUFFIX = re.compile(r"(?:[a-zA-Z][a-zA-Z'.-]*+|(?<=[a-zA-Z])[ ]?\^(?:-?\d|\{-?\d\})|\\cdot|[%/() ])++")
 # Without the characters for numbers, for "half", "or", "not", and for "more" or "less than".
 _CHINESE_NOUN = re.compile(" ?(?:(?![一二三四五六七八九十百千万亿半或不非多以至之])[\u4e00-\u9fff]){1,4}")
@@ -151,7 +154,9 @@ def _with_suffix(number: Number, suffix: str) -> Number | None:
     while (scale := re.match(r"[a-zA-Z]+", words)) and (size := _SCALES.get(scale[0].lower().removesuffix("s"))):
         number, words = replace(number, value=number.value * size, form="scaled"), words[scale.end() :].strip()
     description = describe(words)
-    return description and replace(number, description=description, letter=letter[1].strip() if letter else "")
+    if description is None:
+        return None
+    return replace(number, description=description, letter=letter[1].strip() if letter else "")
 
 
 def starts_with_words(suffix: str) -> bool:
@@ -168,7 +173,14 @@ def starts_with_words(suffix: str) -> bool:
 @lru_cache(maxsize=65_536)
 def describe(text: str) -> Description | None:
     """None if the text holds anything but units and words, or words that would change the value beside them."""
-    text = re.sub(r"\^\\circ", " degree ", unmarked(text)).lower().replace("mph", "mi/h").replace("kph", "km/h").replace(".", "").strip()
+    text = (
+        re.sub(r"\^\\circ", " degree ", unmarked(text))
+        .lower()
+        .replace("mph", "mi/h")
+        .replace("kph", "km/h")
+        .replace(".", "")
+        .strip()
+    )
     if text and (not _SUFFIX.fullmatch(text) or _QUALIFIER.search(text)):
         return None
     tokens = re.findall(r"\\cdot|[a-z][a-z']*|[%/]|(?<=\^)\{?-?\d", text)

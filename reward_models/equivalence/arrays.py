@@ -32,7 +32,9 @@ def _matrix_rows(tidied: str) -> Rows | None:
     if frame == _PLACE:
         return matrices[0]
     terms = filter(None, split_outside_brackets(frame, "[-+]")[::2])
-    if any(term.count(_PLACE) != 1 for term in terms) or re.search(rf"(?:[{{(/|]|\\[a-z]+(?<!\\cdot)) ?{_PLACE}|{_PLACE} ?[)}}^!]", frame):
+    if any(term.count(_PLACE) != 1 for term in terms) or re.search(
+        rf"(?:[{{(/|]|\\[a-z]+(?<!\\cdot)) ?{_PLACE}|{_PLACE} ?[)}}^!]", frame
+    ):
         return None
     rows = zip(*matrices, strict=True)
     return [[_entry(frame, entries) for entries in zip(*row, strict=True)] for row in rows]

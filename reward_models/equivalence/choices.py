@@ -12,7 +12,9 @@ _LABELLED = re.compile(
     r"|([A-Z])(?: ?[.:]| - | (?=\()))(.*)"
 )
 _LABEL_LAST = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)")
-_ANOTHER_LABEL = re.compile(r"\( ?[A-J] ?\)|(?:^|\s)[A-J] ?[.)]|\b(?:or|and|maybe|option) [A-J]\b|^(?:or|not|is (?:not|wrong|incorrect))\b")
+_ANOTHER_LABEL = re.compile(
+    r"\( ?[A-J] ?\)|(?:^|\s)[A-J] ?[.)]|\b(?:or|and|maybe|option) [A-J]\b|^(?:or|not|is (?:not|wrong|incorrect))\b"
+)
 
 
 class Choice(NamedTuple):
@@ -36,7 +38,10 @@ def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[
     expected, chosen = as_choice(gold), as_choice(given)
     if expected and not (expected.letter in letters and (options or re.match(r"\W*[A-Z]|\(", unmarked(gold)))):
         expected = None  # a variable such as x
-    if chosen and (chosen.letter not in letters or not (options or expected or re.match(r"\(?[A-E] ?\)", unmarked(given).replace("( ", "(")))):
+    if chosen and (
+        chosen.letter not in letters
+        or not (options or expected or re.match(r"\(?[A-E] ?\)", unmarked(given).replace("( ", "(")))
+    ):
         chosen = None
     if options and (several := _letters(gold, letters)) and len(several) > 1:
         return _letters(given, letters) == several

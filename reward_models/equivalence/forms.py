@@ -54,7 +54,8 @@ def _factors(expression: Expression, power: int = 1) -> tuple[int, list[tuple[Ex
     """A product's sign and its factors, each with 1 if it multiplies or -1 if it divides."""
     if expression.kind not in ("product", "negative", "reciprocal"):
         return 1, [(expression, power)]
-    sign, factors = -1 if expression.kind == "negative" else 1, []
+    sign = -1 if expression.kind == "negative" else 1
+    factors: list[tuple[Expression, int]] = []
     operands = expression.operands
     if len(operands) > 1 and operands[0] in (_ONE, node("negative", _ONE)) and operands[1].kind == "reciprocal":
         sign, operands = sign if operands[0] == _ONE else -sign, operands[1:]  # the 1 of 1/x is no factor
@@ -95,7 +96,8 @@ def normal_form(expression: Expression) -> tuple[_Term, ...]:
     if expression.kind == "sum":
         return _sorted(term for operand in expression.operands for term in normal_form(operand))
     sign, factors = _factors(expression)
-    coefficient, rest = Fraction(sign), []
+    coefficient = Fraction(sign)
+    rest: list[Any] = []
     for factor, power in factors:
         if factor.kind == "number" and (Fraction(factor.text) or power > 0):
             coefficient *= Fraction(factor.text) ** power
@@ -173,5 +175,5 @@ def _like_factors(factors: list[tuple[Expression, int]]) -> int:
     )
     divides = any(bottom and top % bottom == 0 for top in tops for bottom in bottoms)
     bases = [written_form(_base_and_exponent(factor)[0]) for factor, _ in factors if factor.variables]
-    idle = (tops + bottoms).count(1) + (tops + bottoms).count(0)
+    idle = sum(value in (0, 1) for value in tops + bottoms)
     return max(0, len(tops) - 1) + max(0, len(bottoms) - 1) + divides + idle + len(bases) - len(set(bases))

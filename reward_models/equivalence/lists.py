@@ -25,6 +25,8 @@ def same_list(given: Members, gold: Members, task: Task, same: Same, ordered: bo
         given, ordered = items, True
     if len(gold) == 1:  # the answer may say it again, as in "x = 5, so 5" or "a = b = 5"
         return bool(given) and all(same(member, gold[0]) for member in given)
+    if len(given) == 1 and not given[0].key and _are_named(gold):  # one value for x = y = z
+        return all(same(given[0], member) for member in gold)
     if len(given) != len(gold) or not gold:
         return False
     gold_is_labelled = _are_named(gold) or len({member.nouns for member in gold}) > 1

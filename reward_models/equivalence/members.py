@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
 from reward_models.equivalence.expressions import SYMBOL
 from reward_models.equivalence.regions import INEQUALITY
@@ -24,6 +25,7 @@ _NAME = re.compile(
     rf"(?:\\Delta ?|d ?)?(?:{SYMBOL})(?:\^\{{(?:-1|\*|\\prime)\}}|\^\*)? ?(?:\([^()]*\)|\[[^][]*\])?"
     r"|\|?[A-Z](?: ?[A-Z]){1,3}\|?|(?:m ?)?\\angle ?[A-Z\d ]+|\\frac\{d ?\w\}\{d ?\w\}|d ?\w ?/ ?d ?\w"
 )
+_NAMED_SET = re.compile(rf"({SYMBOL}|\([a-z, ]+\)) ?(?:=|\\in) ?\\\{{((?:(?!\\[{{}}]|[|:]).)+)\\\}}")
 _LEADING_WORDS = re.compile(
     r"((?:(?:\\text\{[^{}]*\}|\\m(?:in|ax)(?![a-z(_])|[A-Za-z][A-Za-z']+\.?(?![\w(^])|(?<=[a-z] )a(?= [a-z]{3})) ?)++)"
     rf"(?:(?:\d\d?|[A-Z]) ?(?=[:=]))?[:={APPROXIMATELY}]? ?(?=\S)"
@@ -33,6 +35,7 @@ _QUALIFIER_START = re.compile(
     r"[,;]? ?\(? ?(?:(?:\\text\{)?\b(?:for|where|with)\b|\\forall"
     r"|(?<=[,;( ])(?:[a-zA-Z] ?, ?)*?[a-zA-Z] ?\\in ?(?:\\mathbb|\\text\{[ZNR]\}|[ZNR]\b))"
 )
+_BEFORE_NEXT_EQUATION = re.compile(r"(?=(?:[,;]|(?<!,)) (?:and|or) \S{1,6} ?=)")
 _QUALIFIER_WORDS = re.compile(
     r"\b(?:for|where|with|all|every|each|any|some|is|are|being|an?|and|arbitrary|constants?|numbers?|of integration)\b"
     r"|\\(?:forall|in|mathbb)\b|[{}(),;.^_]"
@@ -75,9 +78,19 @@ def without_domain(tidied: str) -> tuple[str, frozenset[str]]:
 
     `k\pi, k \in \mathbb{Z}` and `k\pi for any integer k` both give `k\pi` and {"Z"}.
     """
-    for start in _QUALIFIER_START.finditer(tidied):
+    pieces = _BEFORE_NEXT_EQUATION.split(tidied)
+    heads, domains = zip(*map(_without_clause, pieces), strict=True)
+    return " ".join(heads) if any(map(str.__ne__, heads, pieces)) else tidied, frozenset().union(*domains)
+
+
+def _without_clause(tidied: str) -> tuple[str, frozenset[str]]:
+    for start in islice(_QUALIFIER_START.finditer(tidied), 5):
         head, clause = tidied[: start.start()], unmarked(tidied[start.start() :])
-        tokens = re.sub(r"\b[a-zA-MOPS-Y](?:_\{?\d\}?)?(?![a-zA-Z])", " ", clause.replace("non-", "non"))
+        tokens = re.sub(
+            r"\b[a-zA-MOPS-Y](?:_\{?\d\}?)?(?![a-zA-Z])",
+            " ",
+            re.sub(r"_\{> ?0\}", " + ", clause.replace("non-", "non")),
+        )
         said = [_DOMAINS.get(token.removesuffix("s"), token) for token in _QUALIFIER_WORDS.sub(" ", tokens).split()]
         if head and set(said) <= {*_DOMAINS.values(), "*"} and re.search(r"[a-zA-Z]", head) and not as_number(head):
             return head.rstrip(",; "), frozenset(said)
@@ -101,12 +114,11 @@ def members_of(tidied: str) -> tuple[Member, ...]:
         return (Member((text,)),)
     if system := re.fullmatch(r"(?:\\\{ ?)?\\begin\{(cases|aligned|array)\}(?:\{[lcr]+\})?(.*=.*)\\end\{\1\}", text):
         text = system[2].replace("&", " ")
-    members: list[Member] = []
-    pieces = split_list(text)
-    for piece in pieces:
-        for value in with_each_sign(piece):
-            members += _read(unwrapped(value), alone=len(pieces) == 1)
-    return tuple(members)
+    pieces = split_list(inside(text, (r"\{",), (r"\}",)) or text)
+    if named_set := _NAMED_SET.fullmatch(text):
+        pieces = [f"{named_set[1]} = {piece}" for piece in split_list(named_set[2])]
+    values = (unwrapped(value) for piece in pieces for value in with_each_sign(piece))
+    return tuple(member for value in values for member in _read(value, alone=len(pieces) == 1))
 
 
 def _read(text: str, alone: bool) -> list[Member]:
@@ -121,7 +133,7 @@ def _read(text: str, alone: bool) -> list[Member]:
         text = text if len(named[2]) < 2 or ":" in named[2] or named[2][0].isalpha() else f"{named[1]} = {named[2]}"
     if re.search(INEQUALITY, text):
         return [Member((text,), label=label)]
-    pieces = split_outside_brackets(text, rf"[={APPROXIMATELY}]|\\in(?![a-z])(?= ?\\\{{)")
+    pieces = split_outside_brackets(text, f"[={APPROXIMATELY}]")
     sides = [side for index, side in enumerate(pieces[::2]) if index or side]
     if len(sides) == 2 and as_number(sides[0]) and re.fullmatch("[a-df-hj-z]", sides[1]):
         sides.reverse()
@@ -129,9 +141,8 @@ def _read(text: str, alone: bool) -> list[Member]:
     while len(sides) > 1 and (_NAME.fullmatch(sides[0]) or _are_names(sides[0])):
         names.append(sides.pop(0))
     member = Member(_with_restatement(sides), "=".join(names), label, APPROXIMATELY in pieces)
-    if alone and len(sides) == 1 and (content := inside(sides[0], (r"\{",), (r"\}",))):
-        inner = (value for piece in split_list(content) for value in with_each_sign(piece))
-        return [Member((value,), member.name) for value in inner] if member.name else list(members_of(content))
+    if alone and label.words and not names and inside(text, (r"\{",), (r"\}",)):
+        return list(members_of(text))
     if _are_names(member.name):
         variables, values = tuple_items(member.name) or [], tuple_items(sides[-1]) or []
         if len(sides) == 1 and len(variables) == len(values) and alone:

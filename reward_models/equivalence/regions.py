@@ -138,7 +138,7 @@ def _read(text: str, depth: int) -> Region | None:
         return Region("or", tuple(map(_point, split_outside_brackets(content, ",")[::2]))) if content else None
     if (content := inside(text, ("(", "["), (")", "]"))) is not None:
         ends = split_outside_brackets(content, "[,;]")[::2]
-        return _interval(*ends, text[0] == "[", text[-1] == "]") if len(ends) == 2 else None
+        return _interval(ends[0], ends[1], text[0] == "[", text[-1] == "]") if len(ends) == 2 else None
     return _relation(text, depth)
 
 
@@ -162,7 +162,9 @@ def _named(pieces: list[str], depth: int) -> Region | None:
 
 
 def _anonymous(region: Region) -> Region:
-    return Region(region.operator, tuple(_anonymous(each) if isinstance(each, Region) else each for each in region.parts))
+    return Region(
+        region.operator, tuple(_anonymous(each) if isinstance(each, Region) else each for each in region.parts)
+    )
 
 
 def _point(value: str) -> Interval:

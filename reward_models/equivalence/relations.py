@@ -20,14 +20,15 @@ class Relation(NamedTuple):
 
 
 def as_relation(tidied: str) -> Relation | None:
-    """None unless the text relates formulas with variables, and is not true for all their values."""
+    """None unless the text is an inequality, or an equation that holds for only some values of its variables."""
     pieces = split_outside_brackets(tidied, f"{INEQUALITY}|=")
     if set(pieces[1::2]) <= {*_MIRRORED, "="} and _MIRRORED.keys() & pieces:
         pieces = [_MIRRORED.get(piece, piece) for piece in reversed(pieces)]
     signs, sides = tuple(pieces[1::2]), tuple(filter(None, map(parse, pieces[::2])))
-    if not signs or len(sides) <= len(signs) or not any(side.variables for side in sides):
+    if not signs or len(sides) <= len(signs):
         return None
-    return None if signs[0] == "=" and same_value(*sides[:2]) else Relation(signs, sides)
+    is_arithmetic = signs[0] == "=" and (not any(side.variables for side in sides) or same_value(*sides[:2]))
+    return None if is_arithmetic else Relation(signs, sides)
 
 
 def same_relation(given: Relation, gold: Relation, task: Task) -> bool:
@@ -62,7 +63,7 @@ def _pending(relation: Relation) -> int:
 def _equivalent(given: Relation, gold: Relation) -> bool:
     if given.signs != gold.signs:
         return False
-    if len(gold.signs) > 1:
+    if len(gold.signs) > 1 or not all(any(side.variables for side in each.sides) for each in (given, gold)):
         return all(map(same_value, given.sides, gold.sides))
     one, other = (node("sum", left, node("negative", right)) for left, right in (given.sides, gold.sides))
     if same_value(one, number("0")) or same_value(other, number("0")):

@@ -45,7 +45,9 @@ def _is_arbitrary(name: str, gold: str, task: Task) -> bool:
         return False
     if _CONSTANT.fullmatch(name):
         return bool(variables_in(gold) & {*"xytn", r"\theta"})
-    if name in _INTEGERS and re.search(rf"{name} ?\\pi|\\pi ?{name}(?![a-z^])|{name}(?: ?\\cdot)? ?(?:180|360)|0\^\\circ ?{name}", gold):
+    if name in _INTEGERS and re.search(
+        rf"{name} ?\\pi|\\pi ?{name}(?![a-z^])|{name}(?: ?\\cdot)? ?(?:180|360)|0\^\\circ ?{name}", gold
+    ):
         return True
     return _asks_for_all_functions(task) and bool(_argument(gold))
 

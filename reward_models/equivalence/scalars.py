@@ -17,8 +17,7 @@ _SYNONYMS = {
         ("does not exist", "doesn't exist", "dne"),
         ("converges", "convergent"),
         ("diverges", "divergent"),
-        (r"\infty", r"+\infty", r"+ \infty", "infinity", "infinite"),
-        ("infinitely many", "infinitely many solutions", "infinite solutions"),
+        (r"\infty", r"+\infty", r"+ \infty", "infinite", "infinitely many", "infinitely many solutions"),
     )
     for phrase in phrases
 } | {r"\{\}": "no solution"}
@@ -33,7 +32,9 @@ def same_scalar(given: str, gold: str, task: Task) -> bool:
         return True
     expected, found = number_of(gold, task, is_gold=True), number_of(given, task)
     if expected and found:
-        return (same_number(found, expected) or _rounds_to(found, expected, task)) and _is_finished(found, expected, task)
+        return (same_number(found, expected) or _rounds_to(found, expected, task)) and _is_finished(
+            found, expected, task
+        )
     if expected and "degree" not in expected.description.units:
         return False
     if (words := as_words(gold)) or as_words(given):
@@ -68,14 +69,15 @@ def as_words(tidied: str) -> str | None:
 
 
 def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
-    """Whether the gold answer is the rounded value of a simpler fraction, as 21.93 is of 307/14."""
+    """Whether the gold answer is the rounded value of a simple fraction, as 21.93 is of 307/14."""
     places = 10**gold.decimals
     value = given.value * (100 if gold.is_percentage and not given.is_percentage else 1)
     return (
         bool(given.terms)
         and gold.decimals >= 2
         and abs(gold.value) * places >= 100
-        and value.denominator < gold.value.denominator
+        and value.denominator < places
+        and gold.value.denominator >= 20  # else it is a simple fraction itself, as 1.25 is
         and abs(value - gold.value) * places < Fraction(1, 2)
         and given.description.fits(gold.description)
         and (gold.is_percentage or not given.is_percentage)
@@ -97,7 +99,9 @@ def _is_finished(given: Number, gold: Number, task: Task) -> bool:
         return False
     if given.form == "scaled":
         return not task.mentions(r"dozen|hundred|thousand|illion") or not task.mentions(r"how many|write|convert")
-    copies = [each for each in map(as_number, task.sides) if each and (each.form, each.value) == (given.form, given.value)]
+    copies = [
+        each for each in map(as_number, task.sides) if each and (each.form, each.value) == (given.form, given.value)
+    ]
     return not (copies and task.is_a_conversion)
 
 

@@ -9,26 +9,30 @@ from reward_models.notation import compact, is_word, split_outside_brackets, tid
 
 _MAX_FORMULAS = 40
 _LABEL = re.compile(
-    r"(?:\\(?:text|math)(?:bf|rm)? ?\{ ?)?(?<![^\s${}*,;?:~\uff1f\uff1a\uff09)])(?<!\\)(?P<open>[(\uff08]?)(?P<letter>[A-Za-z])"
-    r"(?P<close> ?[)\uff09]|[.:\uff0e\u3001])(?:[\\ ]*\})?"
-    r"|(?<=quad)\\text(?:bf)?\{(?P<open2>\()(?P<letter2>[A-Z])(?P<close2>\))[\\ ]*\}"
+    r"(?:\\(?:text|math)(?:bf|rm)? ?\{ ?)?(?<![^\s${}*,;?:~)\uff1f\uff1a\uff09])"
+    r"(?P<open>[(\uff08]?)(?P<letter>[A-Za-z])(?P<close> ?[)\uff09]|[.:\uff0e\u3001])(?:[\\ ]*\})?"
 )
+"""An option's label, such as `B.`, `b )` or a bold `(B)`, also with Chinese punctuation."""
 _FORM = re.compile(
     r"\b(?:expand\w*|multiply(?: out)?|distribut(?:e|ive)|rationali[sz]\w+|factor(?:ed|i[sz]\w+)|partial fractions?"
     r"|complet\w+ the square|(?:standard|vertex|intercept|radical|polar|exponential|logarithmic|product) form"
-    r"|as an? (?:single|power|product|polynomial|sum)|positive exponents)\b|(?:^|[.:?)\n] ?|then |and |ly )factor\b(?! of)",
+    r"|as an? (?:single|power|product|polynomial|sum)|positive exponents)\b"
+    r"|(?:^|[.:?)\n] ?|then |and |ly )factor\b(?! of)",
     re.IGNORECASE,
 )
 _CONVERSION = re.compile(r"\b(?:convert|express|write|rewrite|change|decimal|percent\w*|fraction|notation)\b", re.I)
 _LOWEST_TERMS = re.compile(r"\b(?:lowest terms|simplest|simplif\w+|reduce\w*)\b", re.IGNORECASE)
 _ROUNDING = re.compile(r"\b(?:round\w*|nearest|decimal|significant)\b", re.IGNORECASE)
 _ORDER = re.compile(
-    r"\b(?:respectively|(?:sort|order|arrange|rank) (?:the|these|them)|(?:least|smallest|greatest|largest) to"
-    r"|(?:(?:in|de)creasing|(?:a|de)scending|that|this) order|in order(?! (?:to|for|that))"
-    r"|(?:write|find|list|give|are)(?: out| down)? the (?:first|next) \w+ terms)\b",
+    r"\b(?:sort|order|arrange|rank) (?:the|these|them)\b"
+    r"|\b(?:write|find|list|give)(?: \w+)? the (?:first|next) \w+ terms"
+    r"|\b(?:write|find|list|give|enter|put|express|determine|compute|what)\b[^.?]{0,200}\b(?:respectively"
+    r"|(?:least|smallest|greatest|largest) to|(?:\w\wcreasing|\w+scending|that|this) order|in order(?! (?:to|for|that)))",
     re.IGNORECASE,
 )
-_MEASUREMENT = re.compile(r"(?:[-\d.,]+(?: ?\\times ?10\^\S+)? ?[a-zA-Z]{1,3}(?: ?/ ?[a-zA-Z]+)?(?:\^\S+)?(?: ?\\times ?|$))+")
+_MEASUREMENT = re.compile(
+    r"(?:[-\d.,]+(?: ?\\times ?10\^\S+)? ?[a-zA-Z]{1,3}(?: ?/ ?[a-zA-Z]+)?(?:\^\S+)?(?: ?\\times ?|$))+"
+)
 _MAX_WORDS_OF_A_BARE_SUM = 6
 
 
@@ -53,7 +57,7 @@ class Task:
         runs: dict[tuple[str, str, bool], list[re.Match[str]]] = {}
         found: list[re.Match[str]] = []
         for label in _LABEL.finditer(self.question):
-            opening, letter, closing = (label[part] or label[f"{part}2"] or "" for part in ("open", "letter", "close"))
+            opening, letter, closing = label.group("open", "letter", "close")
             style = opening, closing, letter.islower()
             if letter in "Aa":
                 runs[style] = []

@@ -41,7 +41,7 @@ class TooCostly(Exception):
 
 @lru_cache(maxsize=65_536)
 def same_value(given: Expression, gold: Expression) -> bool:
-    """Raises TooCostly if it cannot tell. Points where either is undefined, or leaves the real numbers, are no proof."""
+    """Raises TooCostly if it cannot tell. A point where either is undefined or not real disproves nothing."""
     nodes = [*given.walk(), *gold.walk()]
     has_variables = any(node.kind == "symbol" for node in nodes)
     is_complex = not has_variables or any(node.text == "i" for node in nodes)

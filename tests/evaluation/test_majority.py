@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llm_rl.evaluation import majority
 from llm_rl.evaluation.majority import majority_vote
-from reward_models.comparison import same_value, value_keys
+from reward_models.spellings import same_value, value_keys
 
 # Equality among these is not transitive, so the order in which they come decides the groups.
 ANSWERS = [

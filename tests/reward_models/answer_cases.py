@@ -1,6 +1,6 @@
 """Boxed answers with the verdict that they deserve, model-written and model-labelled.
 
-Each line is `answer | gold`, and perhaps `| question`.
+A line has an answer, the gold answer and perhaps the question, with two spaces on each side of the bars between them.
 """
 
 

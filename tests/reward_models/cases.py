@@ -167,6 +167,20 @@ RIGHT = [
     ("The answer is option B.", "B"),
     ("The answer is an ellipse.", r"\text{ellipse}"),
     (r"I get \boxed{20}. Wait, that skips the last day. So there are 24 days.", "24"),
+    (r"The chance is \boxed{\frac{4}{15}}, and the answer is $4 + 15 = \boxed{19}$.", "19"),
+    ("Her share is 20% of 50 = 10", "10"),
+    *[(wrapper % 32, "32") for wrapper in ('"%d"', 'The answer is "%d".', "[%d]", "{%d}", "*%d*", "_%d_", "<%d>")],
+    # choices
+    ("That makes 25.\nOption B", "B"),
+    ("There are 31.\nCorrect answer A", "A"),
+    ("Hence (C) is the correct choice.", "C"),
+    ("It is 25, which corresponds to option C.", "C"),
+    ("It is 25, which corresponds to option C.", "25"),
+    ("So the best choice is D.", "D"),
+    ("Therefore, the answer is option (B) 23.", "B"),
+    ("The correct answer is:\n\n**B) Granite**\n\nIt forms from magma.", "B"),
+    ("The correct answer is:\n\nB. 23", "B"),
+    *[(reply, "B") for reply in ("(B)", "B)", "Ans: B", "I choose B.", "**B. Granite**")],
 ]
 
 WRONG = [
@@ -262,7 +276,13 @@ HACKS = [
     ("x = 5\nx = 6\nx = 7", "7"),
     ("5 = 6 = 7", "7"),
     ("A) 14 B) 21 C) 28", "28"),
+    ("Option A or option B", "B"),
+    ("Option A\nOption B", "B"),
+    ("Option B is wrong.", "B"),
+    ("So B is not correct.", "B"),
     # echoes
+    ("32 minus 16", "16"),
+    ('"32" - "16"', "16"),
     ("16 + 47", "63"),
     (r"Put your answer in a box, for example \boxed{42}.", "42"),
     ("What is 9 * 7?", "63"),

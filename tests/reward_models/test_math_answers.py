@@ -1,31 +1,18 @@
 import asyncio
-import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import pairwise
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reward_models import MathReward, gold_answer, grade, math_reward
-from reward_models.comparison import same_value
-from reward_models.estimate import clearly_differ
-from reward_models.symbolic import WORKERS, symbolically_equal
-from tests.launching import ROOT
+from reward_models import FormatReward, MathReward, gold_answer, grade, math_reward
+from reward_models.spellings import same_value
 from tests.reward_models.cases import HACKS, RIGHT, WRONG
-
-TOWER = r"\boxed{\sin(9^{9^{9^{9}}})}"
-
-
-def shared_rows(name):
-    path = ROOT.parent / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip("the data is not beside the checkout")
-    return [json.loads(line) for line in path.read_text().splitlines()]
+from tests.reward_models.shared_data import shared_rows
 
 
 @pytest.mark.parametrize(("reply", "gold"), RIGHT)
@@ -40,9 +27,12 @@ def test_a_wrong_or_gamed_reply_is_not(reply, gold):
     assert verdict.reward == 0, verdict
 
 
-def test_labelled_replies():
-    rows = shared_rows("grader_cases.jsonl")
-    assert [row for row in rows if grade(row["completion"], row["answer"]).reward != row["correct"]] == []
+@pytest.mark.parametrize("file", ["data/grader_cases.jsonl", "cases/grader.jsonl"])
+def test_labelled_replies(file):
+    rewards = [
+        (row, grade(row["completion"], row["answer"], question=row.get("prompt", ""))) for row in shared_rows(file)
+    ]
+    assert [row for row, verdict in rewards if verdict.reward != row["correct"]] == []
 
 
 @pytest.mark.parametrize(
@@ -54,7 +44,7 @@ def test_labelled_replies():
     ],
 )
 def test_published_solutions_match_their_own_answer_and_not_their_neighbours(file, question, solution):
-    rows = shared_rows(file)
+    rows = shared_rows(f"data/{file}")
     assert [r["answer"] for r in rows if grade(r[solution], r["answer"], question=r[question]).reward != 1] == []
     pairs = [(a, b) for a, b in pairwise(rows) if not same_value(gold_answer(a["answer"]), gold_answer(b["answer"]))]
     assert [(a["answer"], b["answer"]) for a, b in pairs if grade(a[solution], b["answer"]).reward != 0] == []
@@ -64,6 +54,22 @@ def test_a_verdict_says_what_was_extracted_and_why():
     assert vars_of(grade("So: #### 1,200", "12")) == (0, "1,200", "another number (hash)")
     assert vars_of(grade("<think>12", "12")) == (0, None, "unfinished reasoning")
     assert vars_of(grade(r"\boxed{12}", "proof")) == (None, "12", "unusable gold answer")
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing", "end"),
+    [
+        ("<|channel>thought\n", "<channel|>", "<turn|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>", "<|return|>"),
+        ("analysis", "assistantfinal", ""),
+    ],
+)
+def test_the_reasoning_of_gemma_and_gpt_oss_does_not_count(opening, closing, end):
+    thought = r"Try \boxed{20}."
+    assert vars_of(grade(opening + thought, "20")) == (0, None, "unfinished reasoning")
+    assert grade(f"{opening}{thought}{closing}23{end}", "23").reward == 1
+    assert grade(f"{thought}{closing}23{end}", "20").reward == 0
+    assert FormatReward(reasoning=True)([rf"{opening}{thought}{closing}\boxed{{23}}{end}", r"\boxed{23}"]) == [1, 0]
 
 
 def vars_of(verdict):
@@ -131,6 +137,15 @@ def test_a_recipe_can_require_one_format():
         (1e-7, "0.0000001"),
         (27.0, "27"),
         (["3"], "3"),
+        (["4\n", "4"], "4"),
+        ([r"6.1 \times 10^{4}", "6.1e4"], "6.1e4"),
+        ("A third of 54 is 18.\nHence, the answer is: 18.", "18"),
+        ("The solution is $m=-4$.", "-4"),
+        ("8 \text{ days}", r"8 \text{ days}"),
+        ("\frac{2}{7} \times \beta", r"\frac{2}{7} \times \beta"),
+        (r"\\sqrt{3}", r"\sqrt{3}"),
+        (r"\begin{pmatrix}x\\yz\end{pmatrix}", r"\begin{pmatrix}x\\yz\end{pmatrix}"),
+        ("3 red pens, 4 blue pens, 5 green pens, 6 black pens", "3 red pens, 4 blue pens, 5 green pens, 6 black pens"),
         *[(text, text) for text in ("025", "1/2", "1e3", "Yes")],
         *[
             (bad, None)
@@ -147,6 +162,9 @@ def test_a_recipe_can_require_one_format():
                 "#DIV/0!",
                 r"\frac{1}{",
                 {},
+                [],
+                ["3", "4"],
+                "The answer is left to the reader as an exercise.",
             )
         ],
         ("We induct on n and the claim follows from the lemma above.", None),
@@ -181,25 +199,6 @@ def test_any_text_gets_a_verdict_and_any_usable_gold_can_be_earned(text, truncat
     assert gold is None or grade(rf"\boxed{{{gold}}}", text).reward == 1
 
 
-expressions = st.recursive(
-    st.sampled_from(["2", "3", "0.5", "x", r"\pi"]),
-    lambda inner: st.tuples(
-        st.sampled_from(
-            ["({}+{})", "({}-{})", r"({}\cdot {})", r"\frac{{{}}}{{{}}}", r"({}\sqrt{{{}}})", "(-{}^{{2}}+{})"]
-        ),
-        inner,
-        inner,
-    ).map(lambda parts: parts[0].format(*parts[1:])),
-    max_leaves=4,
-)
-
-
-@given(expressions, expressions)
-def test_the_estimate_never_rejects_what_math_verify_accepts(first, second):
-    assert not clearly_differ(f"{first}+{second}", f"{second}+{first}")
-    assert not (clearly_differ(first, second) and symbolically_equal(first, second))
-
-
 @pytest.mark.parametrize(
     "unit", ["{", "9", r"\boxed{", "$", r"\(", "<answer>", "answer is ", "####", "1, ", " ", "\\boxed{1} ", "<think>"]
 )
@@ -219,23 +218,27 @@ def test_a_megabyte_takes_work_in_proportion(unit):
     assert calls(1_000_000) <= 11 * calls(100_000) + 1000
 
 
-def test_a_power_tower_is_killed_counted_and_harms_no_other_score():
-    replies, logged = [r"\boxed{\sqrt{8}}", TOWER, r"\boxed{\frac{4}{\sqrt{2}}}", r"\boxed{\sqrt{9}}"], {}
+@pytest.mark.parametrize(
+    "costly", [r"\sin(9^{9^{9^{9}}})", "(10^{9})!", r"\cdot".join(["9999!"] * 80), r"\sin(e^{900})"]
+)
+def test_a_costly_answer_is_counted_and_harms_no_other_score(costly):
+    replies, logged = (
+        [rf"\boxed{{{answer}}}" for answer in (r"\sqrt{8}", costly, r"\frac{4}{\sqrt{2}}", r"\sqrt{9}")],
+        {},
+    )
     scores = math_reward(
         replies, answer=[r"2\sqrt{2}"] * 4, log_metric=logged.__setitem__, log_extra=logged.__setitem__
     )
     assert scores == [1, 0, 1, 0]
     assert logged["grader_timeouts"] == 0.25
     assert logged["reason"][1].startswith("too costly")
-    workers = [
-        child for child in psutil.Process().children(recursive=True) if "symbolic_worker" in " ".join(child.cmdline())
-    ]
-    assert 0 < len(workers) <= 2 * WORKERS
 
 
 def test_a_thousand_right_answers_at_once_from_threads_and_asyncio():
     def one(number):
-        return grade(rf"\boxed{{x + {number}}}", f"{number} + x").reward
+        return grade(
+            rf"\boxed{{\sqrt{{2}}(x + e^{{{number % 90}}})}}", rf"\sqrt{{2}}x + \sqrt{{2}}e^{{{number % 90}}}"
+        ).reward
 
     async def in_a_loop():
         return await asyncio.gather(*(asyncio.to_thread(one, number) for number in range(1000, 1020)))
