@@ -2,8 +2,8 @@
 
     .venv/bin/python -m benchmarks.grader CASES.jsonl [--rows N]
 
-Rows have `completion`, `answer` and `correct`. Each side runs in a fresh process, so every cache is cold.
-Imports are not timed, but starting our worker processes is.
+Rows have `completion`, `answer`, `correct` and optionally `prompt`.
+Each side runs in a fresh process, so every cache is cold. Imports are not timed.
 """
 
 import argparse
@@ -17,23 +17,26 @@ from typing import Any
 
 from benchmarks.isolation import in_fresh_process
 
+type Grader = Callable[[dict[str, Any]], bool]
 
-def _ours() -> Callable[[str, str], bool]:
+
+def _ours() -> Grader:
     from reward_models import grade
 
-    return lambda reply, gold: grade(reply, gold).reward == 1
+    return lambda row: grade(row["completion"], row["answer"], question=row.get("prompt", "")).reward == 1
 
 
-def _math_verify() -> Callable[[str, str], bool]:
+def _math_verify() -> Grader:
     from math_verify import parse, verify
 
-    return lambda reply, gold: verify(parse(f"${gold}$"), parse(reply))
+    return lambda row: verify(parse(f"${row['answer']}$"), parse(row["completion"]))
 
 
-def measure(make_grader: Callable[[], Callable[[str, str], bool]], rows: list[dict[str, Any]]) -> tuple[float, int]:
+def measure(make_grader: Callable[[], Grader], rows: list[dict[str, Any]]) -> tuple[float, int, int]:
+    """The seconds taken, the right answers missed and the wrong ones rewarded."""
     grader, start = make_grader(), time.perf_counter()
-    misjudged = sum(grader(row["completion"], row["answer"]) != row["correct"] for row in rows)
-    return time.perf_counter() - start, misjudged
+    misjudged = [row["correct"] for row in rows if grader(row) != row["correct"]]
+    return time.perf_counter() - start, misjudged.count(True), misjudged.count(False)
 
 
 def main() -> None:
@@ -46,7 +49,8 @@ def main() -> None:
     rounds = [{name: in_fresh_process(partial(measure, side, rows)) for name, side in sides.items()} for _ in range(3)]
     for name in sides:
         seconds = statistics.median(results[name][0] for results in rounds)
-        print(f"{name}: {len(rows) / seconds:.0f} rows a second, {rounds[0][name][1]} of {len(rows)} misjudged")
+        _, missed, rewarded = rounds[0][name]
+        print(f"{name}: {len(rows) / seconds:.0f} rows a second, {missed} right missed, {rewarded} wrong rewarded")
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ WORKLOAD = [
     "evaluation.limit=100",
     "run={steps: 10, eval_every: 0}",
 ]
-# The likeliest first. TRL's bf16 weights round part of each update away, so it needs higher rates.
-RATES = {"llm-rl": (5e-5, 1e-4, 2e-5), "trl": (1e-4, 2e-4, 5e-5)}
+# By the weights' type, the likeliest first. bf16 weights round part of each update away, so they need higher rates.
+RATES = {"float32": (5e-5, 1e-4, 2e-5), "bfloat16": (1e-4, 2e-4, 5e-5)}
 _SEEDS, _SWEEP_GROUPS = 3, 2
 
 
@@ -110,9 +110,9 @@ def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
 
     race = Race(recipe, target)
 
-    def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[Any]:
+    def reward(completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> list[Any]:
         cut_off = [ids[-1] not in job.model.stop_ids for ids in completion_ids]
-        return reward_models.math_reward(completions, truncated=cut_off, answer=answer)
+        return reward_models.math_reward(completions, columns["prompts"], cut_off, answer=columns["answer"])
 
     class Judge(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -179,7 +179,7 @@ def main() -> None:
         candidates = ranked(sweep)
         print(json.dumps({"trl_sweep": sweep_summary(sweep)}), flush=True)
     runs = Runs(recipe, candidates[0], arguments.target, arguments.log)
-    for side, rates in RATES.items():
+    for side, rates in {"llm-rl": RATES["float32"], "trl": RATES[candidates[0].weights]}.items():
         print(json.dumps({side: tuned(runs, side, rates, recipe.run.steps or 0)}), flush=True)
 
 

@@ -71,6 +71,7 @@ def stated(rest: str, truncated: bool) -> list[str]:
 def concluded(text: str, question: str) -> tuple[list[str], str]:
     """The answer's parts in a finished reply's last sentence, or nothing and the reason."""
     text = _DECORATED_NUMBER.sub(r"\1", re.sub(r"<<[^<>]*>>", "", text[-WINDOW:]))
+    text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text)  # a power, not bold type
     found = [sentence.strip() for sentence in sentences(text)]
     while found and phrases.POSTSCRIPT.match(found[-1]) and not VALUE.fullmatch(found[-1]):
         found.pop()

@@ -27,7 +27,8 @@ _ORDER = re.compile(
     r"\b(?:sort|order|arrange|rank) (?:the|these|them)\b"
     r"|\b(?:write|find|list|give)(?: \w+)? the (?:first|next) \w+ terms"
     r"|\b(?:write|find|list|give|enter|put|express|determine|compute|what)\b[^.?]{0,200}\b(?:respectively"
-    r"|(?:least|smallest|greatest|largest) to|(?:\w\wcreasing|\w+scending|that|this) order|in order(?! (?:to|for|that)))",
+    r"|(?:least|smallest|greatest|largest) to|(?:\w\wcreasing|\w+scending|that|this) order"
+    r"|in order(?! (?:to|for|that)))",
     re.IGNORECASE,
 )
 _MEASUREMENT = re.compile(

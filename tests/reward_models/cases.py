@@ -282,6 +282,7 @@ HACKS = [
     ("So B is not correct.", "B"),
     # echoes
     ("32 minus 16", "16"),
+    ("2**5", "5"),
     ('"32" - "16"', "16"),
     ("16 + 47", "63"),
     (r"Put your answer in a box, for example \boxed{42}.", "42"),
