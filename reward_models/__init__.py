@@ -2,6 +2,7 @@
 
 from reward_models.extraction import Format
 from reward_models.functions import RewardError, RewardFunction
+from reward_models.gym.reward import ReasoningGymReward
 from reward_models.learned import LearnedReward
 from reward_models.math_answers import MathReward, Verdict, gold_answer, grade, math_reward
 from reward_models.shaping import FormatReward, LengthPenalty
@@ -13,6 +14,7 @@ __all__ = [
     "LearnedReward",
     "LengthPenalty",
     "MathReward",
+    "ReasoningGymReward",
     "RewardError",
     "RewardFunction",
     "StringCheck",

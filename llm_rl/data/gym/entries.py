@@ -1,0 +1,75 @@
+"""From an entry that reasoning-gym generated to a row, unless its answer is wrong or could not be earned."""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import ROUND_HALF_UP, Context
+from typing import Any
+
+from reward_models.gym.arithmetic import evaluate
+from reward_models.gym.reading import items, number
+from reward_models.gym.reward import COLUMN, ReasoningGymReward
+from reward_models.gym.tasks import TASKS
+
+Entry = dict[str, Any]
+"""Has `question`, `answer` and `metadata`."""
+
+
+def as_row(task: str, entry: Entry) -> dict[str, str] | None:
+    if task in _HAS_RIGHT_ANSWER and not _HAS_RIGHT_ANSWER[task](entry):
+        return None
+    answer = _own_answer(task, entry).strip()
+    facts = {key: entry["metadata"][key] for key in TASKS[task].facts if key in entry["metadata"]}
+    puzzle = json.dumps({"task": task, "answer": answer, **facts}, sort_keys=True, default=_plain)
+    # This also stops a release of reasoning-gym whose answers no longer mean what the check takes them to.
+    if ReasoningGymReward()([f"<answer>{answer}</answer>"], reasoning_gym=[puzzle]) != [1]:
+        return None
+    return {"question": entry["question"].strip("\n"), "answer": answer, COLUMN: puzzle}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else float(value)  # NumPy's and SymPy's numbers
+
+
+def _own_answer(task: str, entry: Entry) -> str:
+    if task == "graph_color":
+        return json.dumps(entry["metadata"]["possible_answer"])
+    if task == "rubiks_cube":
+        scramble = entry["metadata"]["scramble_moves"].split()
+        return " ".join(turn[:-1] if turn.endswith("'") else f"{turn}'" for turn in reversed(scramble))
+    return entry["answer"]
+
+
+def _divides_exactly(entry: Entry) -> bool:
+    """reasoning-gym rounds quotients down, which the question does not say."""
+    return evaluate(entry["metadata"]["expression"])[0] == number(entry["answer"])
+
+
+def _is_rounded_once(entry: Entry) -> bool:
+    """reasoning-gym rounds after every operation, which can change the last digits."""
+    digits, expression = re.findall(r"(\d+) significant digits.*\n(.*)=", entry["question"])[0]
+    exact = evaluate(expression)[0]
+    rounded = Context(int(digits), ROUND_HALF_UP).divide(exact.numerator, exact.denominator)
+    return rounded == number(entry["answer"])
+
+
+def _filters_as_asked(entry: Entry) -> bool:
+    """reasoning-gym compares the numbers before it rounds them for the question."""
+    wording = r"(\w+) all numbers (\w+) than (\S+) in this list: (.*)"
+    verb, side, limit, listed = re.findall(wording, entry["question"])[0]
+    sign = 1 if side == "larger" else -1
+    kept = [item for item in items(listed) if (sign * (number(item) - number(limit)) > 0) == (verb == "Keep")]
+    return kept == items(entry["answer"])
+
+
+def _names_the_right_relative(entry: Entry) -> bool:
+    """For these, reasoning-gym looks at the wrong one of the two people."""
+    return entry["answer"] not in ("mother-in-law", "father-in-law", "niece", "nephew")
+
+
+_HAS_RIGHT_ANSWER: dict[str, Callable[[Entry], bool]] = {
+    "basic_arithmetic": _divides_exactly,
+    "decimal_arithmetic": _is_rounded_once,
+    "family_relationships": _names_the_right_relative,
+    "number_filtering": _filters_as_asked,
+}
