@@ -46,11 +46,17 @@ def swaps_knights(answer: str, puzzle: Puzzle) -> bool:
     knights, turn = dict(start), puzzle["start_turn"]
     for move in strings(from_json(answer)):
         color, source, target = matched(r"(\w), ?(\w+), ?(\w+)", move).groups()
-        if color != turn or knights.get(source) != color or target in knights or target not in puzzle["board"][source]:
+        is_free = target in puzzle["pieces"] and target not in knights
+        if color != turn or knights.get(source) != color or not is_free or not is_knights_move(source, target):
             return False
         knights[target] = knights.pop(source)
         turn = other[turn]
     return knights == {square: other[color] for square, color in start.items()}
+
+
+def is_knights_move(source: str, target: str) -> bool:
+    """Between squares such as A1 and B3."""
+    return abs((ord(source[0]) - ord(target[0])) * (int(source[1:]) - int(target[1:]))) == 2
 
 
 def opens_lock(answer: str, puzzle: Puzzle) -> bool:

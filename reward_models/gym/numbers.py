@@ -30,11 +30,11 @@ def solves_equation(answer: str, puzzle: Puzzle) -> bool:
 def same_probability(answer: str, puzzle: Puzzle) -> bool:
     """The question names no precision, so four significant digits are enough."""
     exact = Fraction(puzzle["rational"]["numerator"], puzzle["rational"]["denominator"])
-    return _is_rounding(number(answer, reduced=False), exact, _last_place(puzzle["answer"], 4))
+    return _is_rounding(answer, exact, _last_place(puzzle["answer"], 4))
 
 
 def same_to_three_digits(answer: str, puzzle: Puzzle) -> bool:
-    return _is_rounding(number(answer), number(puzzle["answer"]), _last_place(puzzle["answer"], 3))
+    return _is_rounding(answer, number(puzzle["answer"]), _last_place(puzzle["answer"], 3))
 
 
 def same_hexadecimal(answer: str, puzzle: Puzzle) -> bool:
@@ -57,7 +57,7 @@ def same_factors(answer: str, puzzle: Puzzle) -> bool:
 def same_pooled_matrix(answer: str, puzzle: Puzzle) -> bool:
     given, exact = rows(answer), puzzle["solution"]
     return [len(row) for row in given] == [len(row) for row in exact] and all(
-        _is_rounding(number(cell), Fraction(str(value)), Fraction(1, 100))
+        _is_rounding(cell, Fraction(str(value)), Fraction(1, 100))
         for row, values in zip(given, exact, strict=True)
         for cell, value in zip(row, values, strict=True)
     )
@@ -67,7 +67,7 @@ def same_measure(answer: str, puzzle: Puzzle) -> bool:
     """An angle, a radius or a point. The question asks for three decimals, but its own angles have two."""
     if "angle_ABC_degrees" not in puzzle:
         return same_numbers(answer, puzzle)
-    angle = number(re.sub(r"(?:°|degrees|\^\\circ)$", "", answer))
+    angle = re.sub(r" ?(?:°|degrees|\^\\circ)$", "", answer)
     return _is_rounding(angle, Fraction(str(puzzle["angle_ABC_degrees"])), Fraction(1, 100))
 
 
@@ -94,10 +94,14 @@ def _last_place(text: str, digits: int) -> Fraction:
     return Fraction(10) ** (Decimal(text).adjusted() + 1 - digits)
 
 
-def _is_rounding(value: Fraction, exact: Fraction, place: Fraction) -> bool:
+def _is_rounding(text: str, exact: Fraction, place: Fraction) -> bool:
     """Whether it is `exact`, rightly rounded at this place or a later one. A tolerance would accept wrong digits."""
-    places = (place / 10**extra for extra in range(20))
-    return value == exact or any(value % step == 0 and abs(value - exact) <= step / 2 for step in places)
+    value = number(text, reduced=False)
+    if decimals := re.search(r"\.([0-9]+)(?:[eE](.+))?", text):
+        steps = [min(place, Fraction(10) ** (int(decimals[2] or 0) - len(decimals[1])))]
+    else:
+        steps = [place / 10**extra for extra in range(20)]  # the zeros of 12300 may or may not be digits
+    return value == exact or any(value % step == 0 and abs(value - exact) <= step / 2 for step in steps)
 
 
 def _without_spaces(text: str) -> str:

@@ -80,7 +80,7 @@ TASKS = {
     "puzzle24": Task(constraints.reaches_target, ("numbers",)),
     "survo": Task(constraints.solves_survo, ("puzzle", "candidate_numbers")),
     "jugs": Task(moves.fills_a_jug, ("puzzle",)),
-    "knight_swap": Task(moves.swaps_knights, ("board", "pieces", "start_turn", "is_possible")),
+    "knight_swap": Task(moves.swaps_knights, ("pieces", "start_turn", "is_possible")),
     "quantum_lock": Task(
         moves.opens_lock, ("buttons", "initial_value", "initial_state", "target_value", "solution_path")
     ),

@@ -7,6 +7,7 @@ from decimal import ROUND_HALF_UP, Context
 from typing import Any
 
 from reward_models.gym.arithmetic import evaluate
+from reward_models.gym.moves import is_knights_move
 from reward_models.gym.reading import items, number
 from reward_models.gym.reward import COLUMN, ReasoningGymReward
 from reward_models.gym.tasks import TASKS
@@ -67,9 +68,17 @@ def _names_the_right_relative(entry: Entry) -> bool:
     return entry["answer"] not in ("mother-in-law", "father-in-law", "niece", "nephew")
 
 
+def _hides_no_move(entry: Entry) -> bool:
+    """reasoning-gym makes some puzzles impossible by forbidding a move, which the question does not show."""
+    board = entry["metadata"]["board"]
+    moves = [(source, target) for source in board for target in board if is_knights_move(source, target)]
+    return entry["metadata"]["is_possible"] or all(target in board[source] for source, target in moves)
+
+
 _HAS_RIGHT_ANSWER: dict[str, Callable[[Entry], bool]] = {
     "basic_arithmetic": _divides_exactly,
     "decimal_arithmetic": _is_rounded_once,
     "family_relationships": _names_the_right_relative,
+    "knight_swap": _hides_no_move,
     "number_filtering": _filters_as_asked,
 }

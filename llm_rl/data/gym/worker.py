@@ -15,6 +15,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -65,6 +66,8 @@ def _draws(task: str, options: dict[str, Any], seed: int) -> Iterator[tuple[Any,
         raise InputError("the installed reasoning-gym lacks this task. Install 'llm-rl[reasoning-gym]' again")
     dataset_class, config_class = DATASETS[task]
     settings = _typed(options, config_class)
+    if task == "number_sequence":
+        _stop_runaway_sequences()
     for batch in itertools.count():
         # reasoning-gym seeds a problem with seed + index, so seeds that are close would share most problems.
         batch_seed = _hash(f"{seed} {batch}") % 2**31
@@ -76,6 +79,24 @@ def _draws(task: str, options: dict[str, Any], seed: int) -> Iterator[tuple[Any,
         except Exception as error:  # most are assertions
             raise InputError(f"reasoning-gym refuses its options: {briefly(error).rstrip('.')}") from None
         yield from ((dataset, index) for index in range(_BATCH))
+
+
+@cache
+def _stop_runaway_sequences() -> None:
+    """A rule that squares several times takes minutes and gigabytes, only to be rejected for terms over 1,000.
+
+    An OverflowError makes the generator reject it at once, so the problems stay the same.
+    """
+    from reasoning_gym.cognition.number_sequences import PatternRule
+
+    apply = PatternRule.apply
+
+    def bounded(rule: Any, sequence: list[int], position: int) -> int:
+        if abs(sequence[position]) > 1000:
+            raise OverflowError
+        return apply(rule, sequence, position)
+
+    PatternRule.apply = bounded
 
 
 def _typed(options: dict[str, Any], config_class: Any) -> dict[str, Any]:
