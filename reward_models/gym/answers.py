@@ -60,7 +60,9 @@ def _stands_alone(value: str, text: str) -> bool:
 
 
 def _marked(text: str, format: Format | None) -> list[str]:
-    answers, formats, around, position = [], set(), "", 0
+    answers: list[str] = []
+    formats: set[str | None] = set()
+    around, position = "", 0
     while opening := _OPENING.search(text, position):
         closing = _CLOSING_TAG.search(text, opening.end()) if opening["tags"] else _closing_brace(text, opening.end())
         if closing is None or len(answers) == _MAX_MARKS:

@@ -8,11 +8,11 @@ from importlib import metadata
 
 import pytest
 
-from llm_rl import InputError
+from llm_rl import InputError, train
 from llm_rl.data.gym import generating, worker
 from llm_rl.data.gym.entries import as_row
 from llm_rl.job import prepare_job
-from llm_rl.recipe import load_recipe
+from llm_rl.recipe import load_recipe, shipped_recipes
 from llm_rl.records import Completion, Group
 from tests.data.reading import from_source
 
@@ -54,8 +54,10 @@ def test_rows_do_not_depend_on_the_global_generator(in_process, tmp_path, monkey
 
 
 def test_the_splits_share_no_question_even_where_a_task_runs_out(in_process, warnings):
-    train, test = (questions("gcd", split, max_value=6, seed=seed) for seed, split in enumerate(["train", "test"]))
-    assert len(set(train + test)) == len(train + test) == 36
+    trained, held_out = (
+        questions("gcd", split, max_value=6, seed=seed) for seed, split in enumerate(["train", "test"])
+    )
+    assert len(set(trained + held_out)) == len(trained + held_out) == 36
     assert "ran out of new train problems" in warnings.text
 
 
@@ -121,9 +123,19 @@ def test_in_a_mixture_the_default_reward_checks_each_row_in_its_own_way(in_proce
 
     def group(prompt, *replies):
         encoded = (job.model.tokenizer.encode(reply, add_special_tokens=False) for reply in replies)
-        return Group(prompt, [Completion([*token_ids, job.model.tokenizer.eos_token_id], [], False) for token_ids in encoded], 0)
+        return Group(
+            prompt, [Completion([*token_ids, job.model.tokenizer.eos_token_id], [], False) for token_ids in encoded], 0
+        )
 
     # The tiny tokenizer has no slash or parentheses, so the puzzle is replaced by one that needs none.
     generated.columns["reasoning_gym"] = '{"task": "countdown", "numbers": [2, 3], "target": 5}'
     groups = [group(plain, "answer: 5e-1", "answer: 2"), group(generated, "answer: 5", "answer: 3 + 2")]
     assert [scored.rewards for scored in job.grader.score(groups)] == [[1, 0], [0, 1]]
+
+
+def test_the_shipped_recipe_is_five_lines_and_trains(in_process, llama, tmp_path):
+    lines = shipped_recipes()["reasoning-gym"].read_text().splitlines()
+    assert len([line for line in lines if not line.startswith("#")]) == 5
+    smaller = ["data.train.options.size=20", "sampling={prompts_per_step: 2, group_size: 2, max_new_tokens: 4}"]
+    result = train("reasoning-gym", [f"model.name={llama}", *smaller, f"run={{dir: {tmp_path / 'run'}, steps: 2}}"])
+    assert len(result.metrics) == len(result.evaluations) == 2

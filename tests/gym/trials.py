@@ -26,7 +26,7 @@ EASIER = {
     "sudoku": {"min_empty": 10, "max_empty": 20},
     "rubiks_cube": {"cube_size": 2},
 }
-MANY_SOLUTIONS = ("cryptarithm", "graph_color", "jugs", "rubiks_cube", "sokoban", "word_ladder")
+MANY_SOLUTIONS = ("cryptarithm", "graph_color", "jugs", "quantum_lock", "rubiks_cube", "sokoban", "word_ladder")
 MARKER = "a_reply_marker"
 JUNK = [
     "", " ", ".", "?", "[]", "{}", "[[]]", '""', "None", "nan", "inf", "1/0", "I do not know", "-", "$$", "\\boxed{}",
@@ -84,7 +84,9 @@ def mutated(answer, rng):
     index = rng.choice([index for index, c in enumerate(answer) if c.isalnum() or c == "\N{CROSS MARK}"] or [0])
     old = answer[index]
     alphabet = string.digits if old.isdigit() else string.ascii_uppercase if old.isupper() else string.ascii_lowercase
-    return answer[:index] + rng.choice(alphabet.replace(old, "").replace("j", "").replace("t", "")) + answer[index + 1 :]
+    return (
+        answer[:index] + rng.choice(alphabet.replace(old, "").replace("j", "").replace("t", "")) + answer[index + 1 :]
+    )
 
 
 def right_replies(row):
