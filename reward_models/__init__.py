@@ -3,6 +3,7 @@
 from reward_models.extraction import Format
 from reward_models.functions import RewardError, RewardFunction
 from reward_models.gold import gold_answer
+from reward_models.gym.reward import ReasoningGymReward
 from reward_models.learned import LearnedReward
 from reward_models.math_answers import MathReward, Verdict, grade, math_reward
 from reward_models.shaping import FormatReward, LengthPenalty
@@ -14,6 +15,7 @@ __all__ = [
     "LearnedReward",
     "LengthPenalty",
     "MathReward",
+    "ReasoningGymReward",
     "RewardError",
     "RewardFunction",
     "StringCheck",
