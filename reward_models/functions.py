@@ -2,14 +2,18 @@
 
 import difflib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from itertools import chain, count
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 RewardFunction = Callable[..., Any]
+
+_ALIAS = f"{__name__}.file_"
 
 
 class RewardError(ValueError):
@@ -43,19 +47,37 @@ def load_function(reference: str, kind: str = "reward") -> RewardFunction:
 
 
 def _run_as_module(path: Path) -> ModuleType:
-    """Afresh each time, so that edits count. It is registered, because a process pool finds functions by module."""
-    names = chain([path.stem], (f"{path.stem}_{number}" for number in count(2)))
-    name = next(name for name in names if name not in sys.modules and _is_free_for(name, path))
+    """Afresh each time, so that edits count. A process pool's workers import it again by its name."""
+    aliases = (f"{_ALIAS}{number}_{bytes(path).hex()}" for number in count())
+    names = chain([path.stem] if _is_imported_by_its_stem(path) else [], aliases)
+    name = next(name for name in names if name not in sys.modules)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 
-def _is_free_for(name: str, path: Path) -> bool:
+def _is_imported_by_its_stem(path: Path) -> bool:
     """A file named like a library must not hide that library."""
-    spec = None if "." in name else importlib.util.find_spec(name)
-    return spec is None or spec.origin == str(path)
+    if "." in path.stem or path.stem in sys.modules:
+        return False
+    spec = importlib.util.find_spec(path.stem)
+    return spec is not None and spec.origin == str(path)
+
+
+class _AliasFinder:
+    """Imports a file by the path in its alias. A worker that is not forked knows nothing but that name."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        if not name.startswith(_ALIAS):
+            return None
+        return importlib.util.spec_from_file_location(name, os.fsdecode(bytes.fromhex(name.rpartition("_")[2])))
+
+
+# Aliases are submodules of this module, so that importing one first installs their finder.
+__path__: list[str] = []
+sys.meta_path.append(_AliasFinder)
 
 
 def text_of(turn: Any) -> str:

@@ -9,17 +9,26 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR")
+_FILLERS = ("NOP", "NOT_TAKEN", "EXTENDED_ARG")
+_JUMPS = (*dis.hasjrel, *dis.hasjabs)
+# A class's annotations. The function that computes them holds the class's line number and its module's name.
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _MUTATORS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
 
 Member = tuple[str, Any]
 """A value, with the name of the variable that holds it."""
+Span = tuple[tuple[int, int], tuple[int, int]]
+"""The line and column at which an expression starts, and those at which it ends."""
 
 
 def code_digest(function: Any) -> str:
@@ -29,9 +38,8 @@ def code_digest(function: Any) -> str:
     """
     walk = _Walk()
     constants = list(walk.constants("", function))
-    return hashlib.sha256(repr([value for name, value in constants if name not in walk.state]).encode()).hexdigest()[
-        :12
-    ]
+    values = [value for name, value in constants if name not in walk.state]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
 class _Walk:
@@ -44,7 +52,7 @@ class _Walk:
         if isinstance(value, _CONSTANTS):
             is_path = name and isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)
             yield name, None if is_path else value
-        elif id(value) not in self._seen:
+        elif id(value) not in self._seen or isinstance(value, tuple | frozenset | slice):  # these count at each use
             self._seen[id(value)] = value
             for member in self._members(name, value):
                 yield from self.constants(*member)
@@ -54,6 +62,8 @@ class _Walk:
             return [(name, item) for item in sorted(value, key=repr)]
         if isinstance(value, tuple | list | dict):
             return [(name, item) for item in (value.items() if isinstance(value, dict) else value)]
+        if isinstance(value, slice):  # the compiler makes a constant of the one in `text[:200]`
+            return [(name, value.start), (name, value.stop), (name, value.step)]
         if isinstance(value, re.Pattern):
             return [(name, value.pattern), (name, value.flags)]
         if isinstance(value, partial):
@@ -61,34 +71,79 @@ class _Walk:
         if inspect.ismethod(value):
             return [(name, value.__func__), (name, value.__self__)]
         if isinstance(value, CodeType):
-            steps = list(dis.get_instructions(value))
+            steps = _steps(value)
             self.state |= set() if value.co_name in ("__init__", "__post_init__") else _changed_by(value, steps)
-            used = (value.co_consts[step.arg or 0] for step in steps if step.opcode in dis.hasconst)
-            return [("", value.co_code), ("", value.co_names), *(("", constant) for constant in used)]
+            return [("", part) for step in steps for part in (step.operation, step.operand)]
         if isinstance(value, FunctionType):
             return _function_members(value)
         kind = value if inspect.isclass(value) else type(value)
         if kind not in (SimpleNamespace, argparse.Namespace) and not _is_users(kind):
             # functools.cache and static methods wrap a function.
             return [(name, value.__wrapped__)] if callable(value) and hasattr(value, "__wrapped__") else []
-        members = [pair for pair in getattr(value, "__dict__", {}).items() if pair[0][:2] != "__" or callable(pair[1])]
+        members = [
+            (key, member)
+            for key, member in getattr(value, "__dict__", {}).items()
+            if not key.startswith("__") or (callable(member) and key not in _ANNOTATIONS)
+        ]
         return [*members, (name, value.__bases__ if value is kind else kind)]
 
 
-def _changed_by(code: CodeType, steps: list[dis.Instruction]) -> set[str]:
+@dataclass
+class _Step:
+    operation: str
+    operand: Any
+    """A constant, the name of a global or an attribute, a local's number, or the index of a jump's target."""
+    name: Any
+    """Of the variable or attribute, if it has one."""
+    span: Span | None
+    """Of its expression. The second of two fused instructions has none."""
+
+
+def _steps(code: CodeType) -> list[_Step]:
+    """The instructions, without what depends on line breaks or on a docstring's place among the constants."""
+    steps: list[_Step] = []
+    jumps: list[_Step] = []
+    index_at: dict[int, int] = {}
+    for each in dis.get_instructions(code):
+        index_at[each.offset] = len(steps)
+        operation, number = each.opname.replace("_BORROW", ""), each.arg or 0
+        line, end_line, column, end_column = (place or 0 for place in each.positions or (0, 0, 0, 0))
+        span = (line, column), (end_line, end_column)
+        if operation.count("_FAST") == 2:  # neighbours on one line are fused, as in STORE_FAST_LOAD_FAST
+            first, second = re.findall("[A-Z]+_FAST", operation)
+            steps.append(_Step(first, number >> 4, each.argval[0], span))
+            steps.append(_Step(second, number & 15, each.argval[1], None))
+        elif operation == "STORE_NAME" and each.argval == "__firstlineno__":
+            steps.pop()  # the line on which a class begins
+        elif operation not in _FILLERS:
+            operand = each.argval if each.opcode in (*dis.hasconst, *dis.hasname, *_JUMPS) else number
+            steps.append(_Step(operation, operand, each.argval, span))
+            jumps += steps[-1:] if each.opcode in _JUMPS else []
+    for jump in jumps:
+        jump.operand = index_at[jump.operand]
+    return steps
+
+
+def _changed_by(code: CodeType, steps: list[_Step]) -> set[str]:
     """The outer variables and attributes that this code assigns, or changes as in `seen.add(x)` or `cache[x] = y`."""
+    changed = {step.name for step in steps if step.operation in _STORES}
+    for index, step in enumerate(steps):
+        is_change = step.operation == "STORE_SUBSCR" or (step.operation == "LOAD_ATTR" and step.name in _MUTATORS)
+        if is_change and step.span:
+            changed |= _containers(step.span, steps[:index])
+    return changed - set(code.co_cellvars)
 
-    def start(step: dis.Instruction) -> Any:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
 
-    in_place = {
-        start(step)
-        for step in steps
-        if step.opname == "STORE_SUBSCR" or (step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATORS)
-    }
-    loads = (step for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR"))
-    changed = [step for step in steps if step.opname in _STORES] + [step for step in loads if start(step) in in_place]
-    return {step.argval for step in changed} - set(code.co_cellvars)
+def _containers(span: Span, before: list[_Step]) -> set[str]:
+    """The names that are loaded where an expression starts."""
+    start, end = span
+    if names := {step.name for step in before if step.operation in _LOADS and step.span and step.span[0] == start}:
+        return names
+    # Its first load may be fused to the instruction that precedes it.
+    for first, second in reversed(list(pairwise(before))):
+        if first.span and not start <= first.span[0] < end:
+            return set() if second.span else {second.name}
+    return set()
 
 
 def _function_members(function: FunctionType) -> list[Member]:
