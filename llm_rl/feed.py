@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from torch import Tensor
 from transformers import TrainerState, set_seed
@@ -20,8 +19,6 @@ from llm_rl.runs.checkpoints import Progress
 from llm_rl.sampling.protocol import Request, Sampler, derive_seed
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _MAX_RESENDS = 3
 
@@ -131,7 +128,7 @@ class Feed:
         weights = self._weights(self._sampler.takes_merged)
         self._ranks.on_each(lambda: self._sampler.load_weights(weights, self._version), weights)
 
-    def _recovering(self, action: Callable[[], T]) -> T:
+    def _recovering[T](self, action: Callable[[], T]) -> T:
         """Sending weights takes every rank, so a sampler that has lost them cannot help itself."""
         for _ in range(_MAX_RESENDS):
             try:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,6 @@ from llm_rl import gpu_peak
 from llm_rl.errors import InputError, TrainingError
 from llm_rl.machine import host_memory_bytes, uses_gpu
 from llm_rl.sharding import Sharding
-
-T = TypeVar("T")
 
 # Ranks may wait long for one that samples or saves. It is the watchdog that notices a dead one.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -72,7 +70,7 @@ class Ranks:
             return gpu_peak.peak_bytes(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -86,7 +84,7 @@ class Ranks:
             dist.broadcast(tensor, 0)
         return tensor
 
-    def on_each(self, action: Callable[[], T], *streams: Iterator[Any]) -> list[T]:
+    def on_each[T](self, action: Callable[[], T], *streams: Iterator[Any]) -> list[T]:
         """Every rank's result. If one fails in a way that users are told of, all raise that failure, and none hangs.
 
         `streams` are iterators that `action` may take from, in this order, and whose items take all ranks to make.
@@ -105,12 +103,12 @@ class Ranks:
                 raise outcome
         return outcomes
 
-    def on_main(self, action: Callable[[], T], *streams: Iterator[Any]) -> T:
+    def on_main[T](self, action: Callable[[], T], *streams: Iterator[Any]) -> T:
         """As `on_each`, but only the main rank acts."""
         idle: Any = lambda: None  # noqa: E731
         return self.on_each(action if self.is_main else idle, *streams)[0]
 
-    def divided(self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
+    def divided[T](self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
         """Each rank does `work` on a share of the items. All get every result, in the items' order."""
         shares = self.on_each(lambda: work(items[self.rank :: self.size]))
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
