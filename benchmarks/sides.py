@@ -15,7 +15,7 @@ from torch import Tensor
 
 from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.config import Recipe
-from llm_rl.data.rendering import with_system_prompt
+from llm_rl.data.chat_text import with_system_prompt
 from llm_rl.footprint import Footprint
 from llm_rl.job import Job
 from llm_rl.learner.update import Learner

@@ -20,6 +20,7 @@ from llm_rl.resuming import Past, changed_settings, check_same_run
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.backends import choose_backend
 from llm_rl.text import printable
+from reward_models.reasoning import outside_reasoning
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
@@ -37,7 +38,8 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     changes = changed_settings(folder, job, step, last_step)
     yield f"Model:    {recipe.model.name}, {footprint.parameters:,} parameters, {footprint.trained:,} trained"
     yield f"Data:     {job.train_size:,} prompts to train on, {len(job.eval_prompts):,} to evaluate on"
-    yield f"Rewards:  {', '.join(r.name for r in job.grader.rewards)}; main reward: {job.grader.main_reward}"
+    names = ", ".join(reward.name for reward in job.grader.rewards)
+    yield f"Rewards:  {names}; main reward: {' or '.join(job.main_rewards())}"
     yield f"Run:      {last_step:,} steps in {folder.path}" + (f", saved up to {step}" if step else "")
     yield from (f"          {printable(str(change))}" for change in changes)
     yield f"Launch:   {ranks.size} x {ranks.device.type}, {ranks.sharding}, {backend} sampler"
@@ -55,6 +57,8 @@ def _show_a_prompt(job: Job) -> Iterator[str]:
     yield from (f"  | {printable(line)}" for line in tokenizer.decode(prompt.token_ids).split("\n"))
     weightless = [r for r in job.grader.rewards if not isinstance(r.function, reward_models.LearnedReward)]
     reply = f"The answer is \\boxed{{{prompt.answer}}}." if prompt.answer else "Hello."
+    if outside_reasoning(prompt.prefill)[1]:
+        reply = f"</think>{reply}"
     token_ids = [*tokenizer.encode(reply, add_special_tokens=False), min(job.model.stop_ids, default=0)]
     group, state = Group(prompt, [Completion(token_ids, [], False)], 0), TrainerState(max_steps=job.last_step(0, 0))
     (scored,) = replace(job.grader, rewards=weightless).score([group], state)

@@ -29,6 +29,10 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 DEFAULT_MEMORY_SHARE = 0.3
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -45,12 +49,18 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
 
 
+AnswerKind = Literal["text", "index_from_0", "index_from_1"]
+LastReply = Literal["prefill", "reference"]
+
+
 class Layout(Section):
     """How a row becomes a prompt. A source's own settings take precedence over those of `data`."""
 
     prompt_column: str | None = None
     answer_column: str | None = None
     template: str | None = None
+    answer_kind: AnswerKind | None = None
+    last_reply: LastReply | None = None
 
 
 class Source(Layout):
@@ -60,6 +70,7 @@ class Source(Layout):
     config: str | None = None
     split: str | None = None
     weight: Positive | None = None
+    rewards: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -331,7 +342,7 @@ class RunConfig(Section):
     eval_every: Annotated[int, Field(ge=0)] = 50
     patience_seconds: Annotated[float, Field(ge=1)] = 300.0
     reward_timeout_seconds: Annotated[float, Field(gt=0, le=1e6)] = 60.0
-    trackers: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    trackers: Annotated[list[str], BeforeValidator(_as_list)] = []
 
 
 class Recipe(Section):

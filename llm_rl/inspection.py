@@ -9,13 +9,16 @@ from typing import Any
 
 import reward_models
 from llm_rl.config import Source
-from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, canonical, value_at
+from llm_rl.data.cells import canonical, value_at
+from llm_rl.data.chat_text import with_system_prompt
+from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES
 from llm_rl.data.problems import load_problems
-from llm_rl.data.rendering import Renderer, with_system_prompt
+from llm_rl.data.rendering import Renderer
 from llm_rl.data.sources import open_table
 from llm_rl.errors import InputError
 from llm_rl.recipe import load_recipe, parse_source
-from reward_models.functions import text_of
+from llm_rl.rewards.scope import gold_demand, report_source
+from reward_models.functions import as_messages, text_of
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +46,28 @@ def grade_file(path: str, format: reward_models.Format | None) -> Iterator[str]:
 def show_data(source: str, overrides: Sequence[str], limit: int | None) -> Iterator[str]:
     recipe = load_recipe({"model": {"name": "-"}, "data": {"train": parse_source(source)}}, overrides)
     config, sources = recipe.data, []
+    rewards = []
+    if "rewards" in recipe.model_fields_set:  # they decide which rows need a gold answer
+        from llm_rl.rewards.building import build_rewards, reward_errors_as_input
+
+        with reward_errors_as_input():
+            rewards = build_rewards(recipe.rewards, recipe.sampling.max_new_tokens)
     for entry in config.train:
-        problems = load_problems(entry, config, "SOURCE", "train", reward_models.gold_answer, needs_gold=None)
+        demand = gold_demand(rewards, entry) if rewards else (None, False)
+        problems = load_problems(entry, config, "SOURCE", "train", reward_models.gold_answer, *demand)
         if recipe.model.name != "-":
             from llm_rl.policy.description import describe_model, room_for_prompt
 
             model = describe_model(recipe.model.name)
             problems, _ = Renderer(config, model.tokenizer).within(problems, room_for_prompt(recipe, model))
-        problems.report()
+        report_source(problems, rewards)
         sources.append(problems)
     for prompt in islice((prompt for problems in sources for prompt in problems), limit):
         content = with_system_prompt(prompt.content, config.system_prompt) if config.system_prompt else prompt.content
-        yield json.dumps({"prompt": content, "answer": prompt.answer}, default=str)
+        if prompt.prefill:
+            content = [*as_messages(content), {"role": "assistant", "content": prompt.prefill}]
+        tools = {"tools": prompt.tools} if prompt.tools else {}
+        yield json.dumps({"prompt": content, **tools, "answer": prompt.answer}, default=str)
 
 
 def _text(value: Any, place: str) -> str:

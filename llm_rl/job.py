@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from transformers import TrainerState
 
 import reward_models
@@ -21,8 +22,9 @@ from llm_rl.policy.description import ModelDescription, room_for_prompt
 from llm_rl.policy.lora import adapter_settings
 from llm_rl.recipe import recipe_tree
 from llm_rl.records import Prompt
-from llm_rl.rewards.building import GivenReward, build_rewards
+from llm_rl.rewards.building import GivenReward, Reward, build_rewards
 from llm_rl.rewards.grader import Grader
+from llm_rl.rewards.scope import gold_demand, report_source
 from llm_rl.runs.history import Period, code_key
 from llm_rl.runs.origin import describe
 from llm_rl.runs.trackers import check_trackers
@@ -31,6 +33,9 @@ from llm_rl.runs.trained_prompts import inherited_keys
 log = logging.getLogger(__name__)
 
 Rows = Iterable[Mapping[str, Any]]
+
+READER_KEY = "the data reader"
+"""In the identity of a run, unless it was started by a release that read only a row's prompt and answer."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class Job:
             "model.lora": recipe.model.lora and recipe.model.lora.model_dump(),
             "run.seed": recipe.run.seed,
             "the training data": _fingerprint(self.train),
+            READER_KEY: 2,
             **{f"data.{key}": getattr(recipe.data, key) for key in ("system_prompt", "chat_template")},
             "data.chat_template_args": repr(sorted(recipe.data.chat_template_args.items())),
             "algorithm.loss.type": recipe.algorithm.loss.type,
@@ -94,7 +100,19 @@ class Job:
         rewards = self.grader.rewards
         code = {code_key(reward.name): reward.code for reward in rewards if reward.code}
         digests = {"the held-out data": _fingerprint(self.held_out)} | code
-        return Period(first_step, last_step, recipe_tree(self.recipe), {r.name: r.settings for r in rewards}, digests)
+        settings = {reward.name: reward.settings | self._scope(reward) for reward in rewards}
+        return Period(first_step, last_step, recipe_tree(self.recipe), settings, digests)
+
+    def main_rewards(self) -> list[str]:
+        """The main rewards that its problems have. Only a mixture has several."""
+        return sorted({self.grader.main_reward_of(p) for problems in self.train for p in _each_kind(problems)})
+
+    def _scope(self, reward: Reward) -> dict[str, list[str]]:
+        """The sources that the reward applies to, unless that is all. By place, because files may move."""
+        sides = {"train": self.recipe.data.train, "eval": self.recipe.data.eval}
+        sources = {f"data.{side}.{n}": source for side in sides for n, source in enumerate(sides[side])}
+        own = [key for key, source in sources.items() if reward.name in (source.rewards or [reward.name])]
+        return {"sources": own} if len(own) < len(sources) else {}
 
 
 def prepare_job(
@@ -110,8 +128,8 @@ def prepare_job(
 ) -> Job:
     """A job that only evaluates reads the training data only to hold a share of it out.
 
-    `model` stands for the recipe's, and `revisions` pins that to commits on the hub. `trained` has the `repeat_key`
-    of prompts that have been trained on already.
+    `model` stands for the recipe's, and `revisions` pins that to commits on the hub. `trained` has the `keys` of
+    prompts that have been trained on already.
     """
     data = recipe.data
     if trains and dataset is None and not data.train:
@@ -120,12 +138,12 @@ def prepare_job(
     built = build_rewards(rewards or recipe.rewards, recipe.sampling.max_new_tokens)
     if recipe.sampling.drop_flat not in (None, *(names := [reward.name for reward in built])):
         raise InputError(f"sampling.drop_flat must name one of the run's rewards: {', '.join(names)}.")
-    needs_gold = any(reward.needs_gold for reward in built)
 
     def load(rows: Rows | None, argument: str, sources: list[Source], key: str, split: str) -> list[Problems]:
+        read_gold = reward_models.gold_answer
         if rows is not None:
-            return [scan(Table(argument, rows), data, reward_models.gold_answer, needs_gold)]
-        return [load_problems(source, data, key, split, reward_models.gold_answer, needs_gold) for source in sources]
+            return [scan(Table(argument, rows), data, read_gold, *gold_demand(built, None))]
+        return [load_problems(source, data, key, split, read_gold, *gold_demand(built, source)) for source in sources]
 
     train = load(dataset, "dataset", data.train, "data.train", "train") if trains or data.holdout else []
     held_out = load(eval_dataset, "eval_dataset", data.eval, "data.eval" if trains else "--data", "test")
@@ -137,8 +155,10 @@ def prepare_job(
     for side in (train, held_out):
         for index, problems in enumerate(side):
             side[index], length = renderer.within(problems, room)
-            side[index].report()
+            report_source(side[index], built)
             longest = max(longest, length)
+    if trains:
+        _check_some_gold(train, built)
     if data.holdout:
         train, held_out = hold_out(train, data.holdout)
     chosen = evaluation_set(held_out, train, {*trained, *inherited_keys(recipe.model.name)}, recipe.evaluation.limit)
@@ -150,9 +170,30 @@ def prepare_job(
     grader = Grader(built, model.tokenizer, list(columns), recipe.run.reward_timeout_seconds)
     job = Job(recipe, model, grader, renderer, train, held_out, chosen, longest + recipe.sampling.max_new_tokens)
     sample = [p[index] for p in train + held_out for index in range(0, len(p), len(p) // 100 + 1)]
+    sample += [prompt for problems in train + held_out for prompt in _each_kind(problems)]
     grader.prepare(sample, TrainerState(max_steps=job.last_step(0, 0)))
     return job
 
 
+def _each_kind(problems: Problems) -> list[Prompt]:
+    """A prompt with a gold answer and one without, as far as there are such."""
+    return [problems[int(index)] for index in np.unique(problems.entries["has_gold"], return_index=True)[1]]
+
+
+def _check_some_gold(train: list[Problems], rewards: Sequence[Reward]) -> None:
+    """Refuses a math reward that is meant for all sources, if no row at all has a gold answer."""
+    unlisted = [problems for problems in train if problems.rewards is None]
+    if unlisted and any(r.needs_gold for r in rewards) and not any(p.entries["has_gold"].any() for p in train):
+        table = unlisted[0].table
+        raise InputError(
+            f"The math reward has nothing to check: {table.name} has no answer column, or no usable gold answer in it. "
+            f"Remove that reward, or set data.answer_column to one of: {', '.join(table.column_names)}."
+        )
+
+
 def _fingerprint(sources: list[Problems]) -> str:
-    return "; ".join(f"digest {p.digest[:12]}" + (f", weight {p.weight}" if p.weight else "") for p in sources)
+    def one(problems: Problems) -> str:
+        parts = [f"digest {problems.digest[:12]}", *([f"weight {problems.weight}"] if problems.weight else [])]
+        return ", ".join([*parts, *(f"with {extra}" for extra in sorted(problems.extras))])
+
+    return "; ".join(map(one, sources))

@@ -12,7 +12,7 @@ WEIGHTED_SUM = "weighted sum"
 """Stands for the main reward's name where no single reward is the main one."""
 ROLLOUT_KEYS = (
     "group", "source", "prompt", "completion", "answer", "reward", "rewards", "advantage", "tokens", "token_ids",
-    "truncated", "error", "error_cause",
+    "truncated", "error", "error_cause", "main_reward",
 )  # fmt: skip
 """The rollout log's own fields, which no reward's note may take."""
 
@@ -20,12 +20,22 @@ ROLLOUT_KEYS = (
 @dataclass(frozen=True, slots=True)
 class Prompt:
     content: str | Messages
-    """As the dataset gives it."""
+    """The question with its passage and options, or the conversation up to the reply."""
     token_ids: list[int]
     answer: str | None = None
     columns: Row = field(default_factory=dict)
     origin: str = ""
     """The source and row, for messages."""
+    tools: list[Row] | None = None
+    """JSON schemas, for the chat template."""
+    prefill: str = ""
+    """The opening of the reply, which the model continues."""
+    prefill_tokens: int = 0
+    """How many of the last `token_ids` are the prefill's."""
+    rewards: tuple[str, ...] | None = None
+    """The names of those that its source lists, or None for all."""
+    keys: tuple[int, ...] = ()
+    """What a run stores of a prompt that it trains on, to know it again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +82,8 @@ class ScoredGroup:
     """For the rollout log: what rewards said of a completion."""
     metrics: list[dict[str, float]]
     """Figures that rewards asked to have logged."""
+    main_reward: str | None = None
+    """Among the rewards that apply to this prompt."""
 
     @property
     def left_out(self) -> list[bool]:
@@ -81,10 +93,11 @@ class ScoredGroup:
         ]
 
     def is_flat(self, name: str | None = None) -> bool:
-        """On the named reward, or on their sum. A completion without a sum is not trained on, and does not count."""
+        """On the named reward if it applies, else on the sum. A completion without a sum does not count."""
         if any(failure and failure.by_reply and out for failure, out in zip(self.failures, self.left_out, strict=True)):
             return False  # it has yet to be ranked below the others
-        pairs = zip(self.rewards, self.scores[name] if name else self.rewards, strict=True)
+        applies = name is not None and any(score is not None for score in self.scores[name])
+        pairs = zip(self.rewards, self.scores[name] if name and applies else self.rewards, strict=True)
         return len({score for total, score in pairs if total is not None and score is not None}) < 2
 
 

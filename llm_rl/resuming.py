@@ -1,11 +1,14 @@
 """What a run's folder means for the job that is about to go on in it."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 
+from llm_rl.data.sheets import TOTALS
 from llm_rl.errors import InputError
-from llm_rl.job import Job
+from llm_rl.job import READER_KEY, Job
 from llm_rl.learner.schedule import learning_rate
+from llm_rl.rewards.scope import unchecked_rows
 from llm_rl.runs.checkpoints import Progress
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.history import Change, until
@@ -36,6 +39,8 @@ def check_same_run(folder: RunFolder, job: Job) -> None:
     if not folder.has_work_to_lose():
         return
     before, now = folder.identity(), job.identity()
+    if READER_KEY not in before:
+        _check_read_as_before(folder, job, before["the training data"] == now["the training data"])
     # A key that only one side has was recorded by another release.
     found = [
         f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
@@ -43,6 +48,27 @@ def check_same_run(folder: RunFolder, job: Job) -> None:
     if details := "; ".join(filter(None, [start_difference(folder, job.model), *found])):
         raise InputError(
             f"{folder.path} holds another run: {details}. Set run.dir to a new folder, or undo the change to resume."
+        )
+
+
+def _check_read_as_before(folder: RunFolder, job: Job, has_same_digest: bool) -> None:
+    """Refuses a run that an earlier release started, if its training data now gives other problems."""
+    causes = dict.fromkeys(f"reads it with {extra}" for problems in job.train for extra in problems.extras)
+    if has_same_digest and any(TOTALS in problems.dropped for problems in job.train):
+        causes[f"drops rows with {TOTALS}"] = None
+    split = job.train + job.held_out if has_same_digest and job.recipe.data.holdout else []
+    if any((problems.entries["key"] != problems.entries["question"]).any() for problems in split):
+        causes["tells problems apart by their system prompts, and so holds out others"] = None
+    fix = f"Finish it with that release, or start a new run.dir with model.name set to a checkpoint of {folder.path}."
+    had_math = any(re.fullmatch(r"math(_\d+)?", name) for name in folder.history()[-1].rewards)
+    if has_same_digest and had_math and not causes and any(unchecked_rows(p, job.grader.rewards) for p in job.train):
+        causes["keeps rows without a gold answer for the other rewards"] = None
+        names = ", ".join(reward.name for reward in job.grader.rewards)
+        fix = f"To drop them and resume, give each source of data.train and data.eval 'rewards: [{names}]'."
+    if causes:
+        raise InputError(
+            f"{folder.path} was started by an earlier llm-rl, and its training data would change: "
+            f"this release {' and '.join(causes)}. {fix}"
         )
 
 

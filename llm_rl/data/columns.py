@@ -1,50 +1,68 @@
-"""Which columns hold the prompt and the gold answer, and reading them from a row."""
+"""Finding which columns hold each part of a problem."""
 
-import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_rl.config import Layout
+from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
+from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
+from llm_rl.data.option_answers import is_letter
+from llm_rl.data.options import OptionColumns, option_columns
 from llm_rl.errors import InputError
-from llm_rl.records import Messages, Row
-from reward_models.functions import text_of
+from llm_rl.records import Row
 from reward_models.math_answers import GOLD_COLUMNS
+
+log = logging.getLogger(__name__)
 
 GoldReader = Callable[[Any], str | None]
 """From an answer column's value to the gold answer, or None where it is unusable."""
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "instruction", "query", "messages", "context_messages")
 ANSWER_NAMES = GOLD_COLUMNS
-
 # Braces after a LaTeX command, as in \boxed{answer}, are text.
-_PLACEHOLDER = re.compile(r"\\[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[A-Za-z_][\w .]*)\}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+PLACEHOLDER = re.compile(r"\\[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[A-Za-z_][\w .]*)\}")
+
+# These count only where the names above find nothing.
+_RARER_PROMPT_NAMES = ("conversations", "conversation", "question_stem", "question.stem")
+_RARER_ANSWER_NAMES = ("answers.text", "answers_spans.spans", "answers")
+_RIGHT_OPTION_NAMES = (
+    "answerkey", "answer_key", "correct", "correct_option", "correct_choice", "answer_letter", "choice_answer",
+    "answer_idx", "answer_index", "gold_index", "cop",
+)  # fmt: skip
+_PASSAGE_NAMES = (
+    "background", "context", "passage", "passages", "article", "document", "story", "paragraph", "table_title", "table",
+)  # fmt: skip
+_SYSTEM_NAMES = ("system", "system_prompt", "system_message")
+_PREFILL_NAMES = ("prefill", "assistant_prefill", "response_prefix")
 _AGREEMENT = 0.8
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 @dataclass(frozen=True)
 class Columns:
+    """Stored runs hold a digest of its repr, so that must keep to the first three fields."""
+
     prompt: str | None
     answer: str | None
     template: str | None = None
+    passages: tuple[str, ...] = field(default=(), repr=False)
+    """They go before the question."""
+    input: str | None = field(default=None, repr=False)
+    """What an instruction is to be applied to. It goes after that."""
+    options: OptionColumns | None = field(default=None, repr=False)
+    system: str | None = field(default=None, repr=False)
+    history: str | None = field(default=None, repr=False)
+    tools: str | None = field(default=None, repr=False)
+    prefill: str | None = field(default=None, repr=False)
 
-    def content(self, row: Row) -> str | Messages | None:
-        content = _as_content(value_at(row, self.prompt))
-        if self.template is None or (self.prompt and content is None):
-            return content
-        own = content and text_of(content)
-        values = {name: own if name == "prompt" else value_at(row, name) for name in _placeholders(self.template)}
-        if None in values.values():
-            return None
-        text = _PLACEHOLDER.sub(lambda match: str(values[match["name"]]) if match["name"] else match[0], self.template)
-        return [*content[:-1], content[-1] | {"content": text}] if isinstance(content, list) else _as_content(text)
+    def used(self) -> set[str]:
+        """Returns their names, and for a nested column also the name of the one around it."""
+        single = (self.prompt, self.answer, self.input, self.system, self.history, self.tools, self.prefill)
+        several = (*self.passages, *placeholders(self.template), *(self.options.names if self.options else ()))
+        return {part for name in (*single, *several) if name for part in (name, name.partition(".")[0])}
 
 
 def find_columns(
@@ -55,63 +73,93 @@ def find_columns(
     read_gold: GoldReader,
     needs_gold: bool | None,
 ) -> Columns:
-    """`sample` holds some rows, to tell columns that say the same from those that do not."""
-    nested = [f"{key}.{inner}" for row in sample for key in row if isinstance(row[key], dict) for inner in row[key]]
-    finder = _Finder(name, list(dict.fromkeys([*names, *nested])), sample)
-    answer = finder.find("answer", layout.answer_column, ANSWER_NAMES, needs_gold, read_gold)
+    """`sample` holds some rows, to tell what the columns hold. With `needs_gold` None, the answer may be absent."""
+    finder = _Finder(name, names, sample)
     template = layout.template
     if layout.prompt_column is None and {"body", "question"} <= finder.by_canonical.keys():  # SVAMP
         template = (template or "{prompt}").replace("{prompt}", "{body} {question}")
-    if template is None:
-        return Columns(finder.find("prompt", layout.prompt_column, PROMPT_NAMES, True, _question), answer)
-
-    def resolve(match: re.Match[str]) -> str:
-        if match["name"] in (None, "prompt"):
-            return match[0]
-        column = finder.named(match["name"], "Correct data.template: its placeholders are {prompt} and")
-        if column == answer or canonical(column) in ("answer", "solution"):
-            raise InputError(f"data.template would show the model its answer. Remove {match[0]} from it.")
-        return f"{{{column}}}"
-
-    if not (used := _placeholders(template)):
+    template = template and PLACEHOLDER.sub(finder.resolve_placeholder, template)
+    shown = placeholders(template)
+    if template is not None and not shown:
         raise InputError("data.template has no placeholder, so all prompts would be the same. Put {prompt} in it.")
-    prompt = finder.find("prompt", layout.prompt_column, PROMPT_NAMES, True, _question) if "prompt" in used else None
-    return Columns(prompt, answer, _PLACEHOLDER.sub(resolve, template))
+    prompt = _find_prompt(finder, layout) if template is None or "prompt" in shown else None
+    options = _find_options(finder, layout, shown)
+    answer = _find_answer(finder, layout, options, shown, read_gold, needs_gold)
+    columns = Columns(prompt, answer, template, options=options)
+
+    def free(known: Sequence[str], read: Callable[[Any], Any]) -> list[str]:
+        return [name for name in finder.present(known) if name not in columns.used() and finder.holds(name, read)]
+
+    if prompt:  # a template without {prompt} says all that the question holds
+        inputs = free(["input"], plain_text) if canonical(prompt) == "instruction" else []
+        columns = replace(columns, passages=tuple(free(_PASSAGE_NAMES, _words)), input=next(iter(inputs), None))
+    return replace(
+        columns,
+        system=next(iter(free(_SYSTEM_NAMES, _words)), None),
+        history=next(iter(free(["history"], read_history)), None),
+        tools=next(iter(free(["tools", "functions"], read_tools)), None),
+        prefill=next(iter(free(_PREFILL_NAMES, _words)), None),
+    )
 
 
-def value_at(row: Row, column: str | None) -> Any:
-    if column is None or column in row:
-        return row.get(column or "")
-    outer, _, inner = column.partition(".")
-    return row[outer].get(inner) if isinstance(row.get(outer), dict) else None
+def placeholders(template: str | None) -> list[str]:
+    return [match["name"] for match in PLACEHOLDER.finditer(template or "") if match["name"]]
+
+
+def plain_text(value: Any) -> str:
+    """Returns a text or number as text, and a list of texts as paragraphs."""
+    if isinstance(value, list) and all(map(is_text, value)):
+        return "\n\n".join(value)
+    if not (is_text(value) or isinstance(value, int | float)):
+        raise Unusable("a passage, input or system prompt that is not text")
+    return str(value)
+
+
+def _words(value: Any) -> str | None:
+    """A number under a name such as `paragraph` only says where the problem came from."""
+    return None if isinstance(value, int | float) else plain_text(value)
 
 
 class _Finder:
-    def __init__(self, source: str, names: list[str], sample: Sequence[Row]) -> None:
-        self._source, self._names, self._sample = source, names, sample
+    def __init__(self, source: str, names: Sequence[str], sample: Sequence[Row]) -> None:
+        cells = ((key, decoded(value)) for row in sample for key, value in row.items())
+        nested = [f"{key}.{inner}" for key, value in cells if isinstance(value, dict) for inner in value]
+        self.source, self.names, self.sample = source, list(dict.fromkeys([*names, *nested])), sample
         self.by_canonical: dict[str, list[str]] = {}
-        for name in names:
+        for name in self.names:
             self.by_canonical.setdefault(canonical(name), []).append(name)
 
+    def present(self, known: Sequence[str]) -> list[str]:
+        return [name for candidate in known for name in self.by_canonical.get(candidate, [])]
+
+    def values(self, name: str) -> list[Any]:
+        """Those of the sample that are not empty."""
+        return [value for row in self.sample if not is_empty(value := value_at(row, name))]
+
+    def holds(self, name: str, read: Callable[[Any], Any]) -> bool:
+        """Whether `read` takes the column's values. One that is empty in the sample may be filled in other rows."""
+        values = self.values(name)
+        return not values or any(_tried(read, value) is not None for value in values)
+
     def named(self, wanted: str, fix: str) -> str:
-        matches = [wanted] if wanted in self._names else self.by_canonical.get(canonical(wanted), [])
+        matches = [wanted] if wanted in self.names else self.by_canonical.get(canonical(wanted), [])
         if len(matches) != 1:
-            raise InputError(f"{self._source} has no column '{wanted}'. {fix} one of: {', '.join(self._names)}.")
+            raise InputError(f"{self.source} has no column '{wanted}'. {fix} one of: {', '.join(self.names)}.")
         return matches[0]
 
-    def find(
-        self, role: str, chosen: str | None, known: Sequence[str], required: bool | None, read: GoldReader
-    ) -> str | None:
-        """With `required` None, the column may be absent but not ambiguous."""
+    def resolve_placeholder(self, match: re.Match[str]) -> str:
+        if match["name"] in (None, "prompt"):
+            return match[0]
+        return "{" + self.named(match["name"], "Correct data.template: its placeholders are {prompt} and") + "}"
+
+    def choose(self, role: str, present: Sequence[str], required: bool | None, read: GoldReader) -> str | None:
+        """Returns the first of these columns that has values. With `required` None, it may be absent."""
         fix = f"Set data.{role}_column to"
-        if chosen:
-            return self.named(chosen, fix)
-        present = [name for candidate in known for name in self.by_canonical.get(candidate, [])]
         if not present and required:
-            raise InputError(f"{self._source} has no {role} column. {fix} one of: {', '.join(self._names)}.")
+            raise InputError(f"{self.source} has no {role} column. {fix} one of: {', '.join(self.names)}.")
         if not present:
             return None
-        values = {name: [read(value_at(row, name)) for row in self._sample] for name in present}
+        values = {name: [read(value_at(row, name)) for row in self.sample] for name in present}
         first, *others = [name for name in present if any(values[name])] or present
         # A worked solution beside a bare answer is no rival to it.
         rivals = [
@@ -119,9 +167,89 @@ class _Finder:
         ]
         if rivals and required is not False:
             raise InputError(
-                f"{self._source} has several {role} columns that differ: {first}, {', '.join(rivals)}. {fix} one."
+                f"{self.source} has several {role} columns that differ: {first}, {', '.join(rivals)}. {fix} one."
             )
         return None if rivals else first
+
+
+def _find_prompt(finder: _Finder, layout: Layout) -> str | None:
+    if layout.prompt_column:
+        return finder.named(layout.prompt_column, "Set data.prompt_column to")
+    present = finder.present(PROMPT_NAMES)
+    if not any(_question(value) for name in present for value in finder.values(name)):
+        present = finder.present(_RARER_PROMPT_NAMES) or present
+    if (inputs := finder.present(["input"])) and (instructions := finder.present(["instruction"])):
+        pairs = [(_question(row.get(instructions[0])), _question(row.get(inputs[0]))) for row in finder.sample]
+        if any(instruction and instruction not in (given or "") for instruction, given in pairs):
+            present.remove(inputs[0])  # Alpaca's layout, where the two are halves of one prompt
+    return finder.choose("prompt", present, True, _question)
+
+
+def _find_options(finder: _Finder, layout: Layout, shown: Sequence[str]) -> OptionColumns | None:
+    chosen = [canonical(layout.answer_column)] if layout.answer_column else [*ANSWER_NAMES, *_RIGHT_OPTION_NAMES]
+    answers = [name for name in finder.present(chosen) if finder.values(name)]
+    for candidate in option_columns(finder.names, next(iter(answers), None)):
+        first = candidate.names[0]
+        if set(candidate.names) & set(shown):  # the template lays them out, unless they are a whole list
+            if candidate.form != "one column" or all(isinstance(decoded(v), str) for v in finder.values(first)):
+                return None
+        elif shown and "prompt" not in shown:
+            continue
+        if len(first.strip()) == 1 and not any(_names_a_column(finder, name, candidate) for name in answers):
+            continue  # columns named a and b may be the numbers of a sum
+        filled = [row for row in finder.sample if not is_empty(decoded(value_at(row, candidate.names[-1])))]
+        if not filled or any(_tried(candidate.read, row) for row in filled):
+            return candidate
+    return None
+
+
+def _names_a_column(finder: _Finder, answer: str, options: OptionColumns) -> bool:
+    """Whether the answers choose among columns A, B, C and so on. In lower case, only letters count as a choice."""
+    values = finder.values(answer)
+    return (options.names[0] == "A" and len(options.names) > 2) or sum(map(is_letter, values)) > len(values) / 2
+
+
+def _find_answer(
+    finder: _Finder,
+    layout: Layout,
+    options: OptionColumns | None,
+    shown: Sequence[str],
+    read_gold: GoldReader,
+    needs_gold: bool | None,
+) -> str | None:
+    answer: str | None
+    if layout.answer_column:
+        answer = finder.named(layout.answer_column, "Set data.answer_column to")
+    elif options and options.form == "right answer first":
+        answer = options.names[0]
+    elif not (options and (answer := _find_right_option(finder, options))):
+        present = finder.present(ANSWER_NAMES)
+        if not present and needs_gold is not False:
+            present = finder.present(_RARER_ANSWER_NAMES)[:1]
+        if needs_gold is None:  # in a puzzle such as Countdown, the target is a part of the question
+            present = [name for name in present if not (name in shown and canonical(name) == "target")]
+        answer = finder.choose("answer", present, needs_gold, read_gold)
+    for name in shown:
+        if needs_gold is False and canonical(name) in ("answer", "solution"):
+            log.warning("%s: data.template shows the model the column '%s'.", finder.source, name)
+        elif needs_gold is not False and (name == answer or canonical(name) in ("answer", "solution")):
+            raise InputError(
+                f"data.template would show the model its answer. Remove {{{name}}} from it. "
+                "If that is a part of the question, use rewards that need no gold answer."
+            )
+    return answer
+
+
+def _find_right_option(finder: _Finder, options: OptionColumns) -> str | None:
+    """Returns a column of letters if there is one. None leaves the choice to the usual names for an answer."""
+    if not any(_tried(options.read, row) for row in finder.sample):
+        return None
+    usual = [name for name in finder.present(ANSWER_NAMES) if finder.values(name) and canonical(name) != "solution"]
+    own = [name for name in finder.present(_RIGHT_OPTION_NAMES) if finder.values(name)]
+    lettered = [name for name in usual + own if all(is_letter(value_at(row, name)) for row in finder.sample)]
+    if lettered:
+        return finder.choose("answer", lettered, None, lambda value: value.strip("(). ").upper())
+    return None if usual else next(iter(own), None)
 
 
 def _agree(first: list[str | None], second: list[str | None], role: str) -> bool:
@@ -131,36 +259,15 @@ def _agree(first: list[str | None], second: list[str | None], role: str) -> bool
     return bool(pairs) and same >= _AGREEMENT * len(pairs)
 
 
-def _placeholders(template: str) -> list[str]:
-    return [match["name"] for match in _PLACEHOLDER.finditer(template) if match["name"]]
-
-
 def _question(value: Any) -> str | None:
-    return text_of(_as_content(value) or "").strip() or None
+    """Returns the text of a prompt, or of a conversation's last message that is not the assistant's."""
+    if is_conversation(value):
+        asked = [message for message in _tried(read_messages, value) or () if message["role"] != "assistant"]
+        value = asked[-1]["content"] if asked else None
+    return (value.strip() or None) if is_text(value) else None
 
 
-def _as_content(value: Any) -> str | Messages | None:
-    if isinstance(value, str) and value.startswith("[{") and '"role"' in value:
-        with suppress(ValueError, RecursionError):  # a conversation in a spreadsheet's cell
-            value = json.loads(value)
-    if isinstance(value, str):
-        return value if value.strip() and _is_text(value) else None
-    if isinstance(value, list) and any(isinstance(m, dict) and isinstance(m.get("content"), list) for m in value):
-        with suppress(TypeError, KeyError):  # content in parts; one with an image is left unusable
-            value = [message | {"content": text_of(message)} for message in value]
-    if not isinstance(value, list) or not all(map(_is_message, value)):
-        return None
-    # A conversation that ends with the assistant's reply would show the policy its answer.
-    messages = list(value)
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return messages if messages and messages[-1]["content"].strip() else None
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and _is_text(value.get("role")) and _is_text(value.get("content"))
-
-
-def _is_text(value: Any) -> bool:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
-    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
+def _tried(read: Callable[[Any], Any], value: Any) -> Any:
+    with suppress(Unusable):
+        return read(value)
+    return None

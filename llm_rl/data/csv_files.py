@@ -4,16 +4,13 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from itertools import islice
-from typing import Any
 
-from llm_rl.data.columns import PROMPT_NAMES, canonical
+from llm_rl.data.sheets import HEADER_SEARCH_ROWS, header_rank, is_answer_column, named_rows, restore_numbers
 from llm_rl.errors import InputError
 from llm_rl.records import Row
 
 _SEPARATORS = ",;\t|"
-_HEADER_SEARCH_ROWS = 20
 _MAX_CELL_CHARACTERS = 1 << 24
 # Semicolons are the mark of a spreadsheet with decimal commas, so there even 1,000 is in doubt.
 _ANY_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+[^\d,]*")
@@ -24,32 +21,18 @@ def csv_rows(text: str, name: str, expected: Collection[str]) -> list[Row]:
     """`expected` holds column names, in canonical form, that tell the header from a title above it."""
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     separator, skipped = _find_header(text, expected)
-    records = islice(_records(text, separator, name), skipped, None)
-    header = [cell.strip() for cell in next(records, (0, []))[1]]
-    while header and not header[-1]:
-        header.pop()
-    names = [column for column in header if column]
-    if repeated := {column for column in names if names.count(column) > 1}:
-        raise InputError(f"{name} has two columns named '{min(repeated)}'. Rename one.")
-    answers = [column for column in names if canonical(column) in {*expected} - {*PROMPT_NAMES, "completion"}]
-    rows = []
-    for line, cells in records:
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise InputError(
-                f"{name}, line {line}, has more cells than the header. Put quotes around text that has {separator!r}."
-            )
-        if [cell.strip() for cell in cells[: len(header)]] == header:
-            continue  # files that were joined end to end
-        row = dict.fromkeys(names) | {
-            key: cell.strip() or None for key, cell in zip(header, cells, strict=False) if key
-        }
+    records = (
+        (f"{name}, line {line}", cells) for line, cells in islice(_records(text, separator, name), skipped, None)
+    )
+    rows: list[Row] = []
+    answers: list[str] = []
+    for place, row in named_rows(records, name, expected, f"Put quotes around text that has {separator!r}."):
+        if not rows:
+            answers = [column for column in row if is_answer_column(column, expected)]
         if separator != ",":
-            _refuse_decimal_comma(
-                row, answers, _ANY_COMMA if separator == ";" else _DECIMAL_COMMA, f"{name}, line {line}"
-            )
+            _refuse_decimal_comma(row, answers, _ANY_COMMA if separator == ";" else _DECIMAL_COMMA, place)
         rows.append(row)
-    for column in names:
-        _restore_numbers(rows, column)
+    restore_numbers(rows)
     return rows
 
 
@@ -72,11 +55,9 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
     """The separator and the number of rows above the header: the row with most known names, or else most cells."""
     candidates = {}
     for separator in _SEPARATORS:
-        rows = islice(_records(text[: 1 << 20], separator, "", strict=False), _HEADER_SEARCH_ROWS)
+        rows = islice(_records(text[: 1 << 20], separator, "", strict=False), HEADER_SEARCH_ROWS)
         for index, (_, cells) in enumerate(rows):
-            known = len({canonical(cell) for cell in cells} & set(expected))
-            looks_like_names = all(len(cell) < 50 and not cell.strip()[:1].isdigit() for cell in cells)
-            candidates[separator, index] = (known * looks_like_names, looks_like_names * sum(map(bool, cells)), -index)
+            candidates[separator, index] = (*header_rank(cells, expected), -index)
     return max(candidates, key=candidates.__getitem__, default=(",", 0))
 
 
@@ -87,14 +68,3 @@ def _refuse_decimal_comma(row: Row, answers: list[str], doubtful: re.Pattern[str
                 f"{place}: the comma in the answer '{cell}' could mark decimals, thousands or a list. "
                 "Write 3.5, 1000 or '3, 5'."
             )
-
-
-def _restore_numbers(rows: list[Row], column: str) -> None:
-    """Only where every cell reads back exactly as written, so that 025 and 1e3 stay text."""
-    kinds: tuple[Any, ...] = (int, float)
-    for kind in kinds:
-        with suppress(ValueError):
-            if all(row[column] is None or repr(kind(row[column])) == row[column] for row in rows):
-                for row in rows:
-                    row[column] = row[column] and kind(row[column])
-                return

@@ -12,7 +12,7 @@ from llm_rl.records import Prompt
 
 def hold_out(sources: Sequence[Problems], share: float) -> tuple[list[Problems], list[Problems]]:
     """Training and held-out problems. Repeats of a prompt stay on one side, and the seed has no say."""
-    distinct = np.unique(_keys(sources))
+    distinct = np.unique(_keys(sources, "key"))
     count = max(1, round(share * len(distinct)))
     train = [problems.select(problems.entries["key"] > distinct[count - 1]) for problems in sources]
     for problems in train:
@@ -41,10 +41,11 @@ def evaluation_set(
     """
     if not sources:
         return EvaluationSet([])
-    keys = _keys(sources)
-    chosen = np.sort(np.unique(keys, return_index=True)[1])
-    seen = np.concatenate([np.fromiter(trained, keys.dtype), *(problems.entries["key"] for problems in train)])
-    overlaps = np.isin(keys[chosen], seen)
+    keys, wholes = _keys(sources, "key"), _keys(sources, "whole")
+    chosen = np.sort(np.unique(wholes, return_index=True)[1])
+    seen = [problems.entries[kind] for problems in train for kind in ("key", "whole")]
+    known = np.concatenate([np.fromiter(trained, keys.dtype), *seen])
+    overlaps = np.isin(wholes[chosen], known) | np.isin(_keys(sources, "question")[chosen], known)
     is_held_out, note = bool(overlaps.mean() <= 0.5), None
     if overlaps.any():
         ending = "and are left out" if is_held_out else "so this is not a held-out score"
@@ -59,5 +60,5 @@ def evaluation_set(
     return EvaluationSet(prompts, is_held_out, note, overlap)
 
 
-def _keys(sources: Sequence[Problems]) -> np.ndarray:
-    return np.concatenate([problems.entries["key"] for problems in sources])
+def _keys(sources: Sequence[Problems], kind: str) -> np.ndarray:
+    return np.concatenate([problems.entries[kind] for problems in sources])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from llm_rl.data.columns import canonical
+from llm_rl.data.cells import canonical
 from llm_rl.errors import InputError
 from llm_rl.records import Row
 

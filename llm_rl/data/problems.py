@@ -1,53 +1,76 @@
 """A source's usable rows. One pass checks them all; a row becomes a prompt only when it is needed."""
 
 import hashlib
+import json
 import logging
 from array import array
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from llm_rl.config import DataConfig, Layout, Source
-from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, GoldReader, canonical, find_columns, value_at
+from llm_rl.data.cells import Unusable, canonical, is_empty
+from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, GoldReader, find_columns
+from llm_rl.data.repeats import problem_keys, repeat_key, whole_key
+from llm_rl.data.row_reader import Reading, RowReader
+from llm_rl.data.sheets import check_sheet_row
 from llm_rl.data.sources import Table, open_table
+from llm_rl.data.templated import looks_templated
 from llm_rl.errors import InputError
-from llm_rl.records import Messages, Prompt
-from reward_models.functions import as_messages
+from llm_rl.records import Prompt
+from llm_rl.text import printable
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 50
 _NAMED_ROWS = 5
-_ENTRY = np.dtype([("row", "u8"), ("key", "u8"), ("size", "u8")])
+_NAMED_COLUMNS = 30
+_TOOL_INSTRUCTION_BYTES = 2048
+_ENTRY = np.dtype([(name, "u8") for name in ("row", "key", "question", "whole", "size", "has_gold", "is_templated")])
 
 
 @dataclass(frozen=True)
 class Problems:
     table: Table
-    columns: Columns
-    read_gold: GoldReader
-    weight: float | None
+    reader: RowReader
     entries: np.ndarray
-    """For each problem: its `row` in the table, a `key` that its repeats share, and its text's `size` in bytes."""
+    """For each problem: its `row` in the table; the `key` of its problem, of its `question` and of its `whole` prompt
+    (see repeats.py); its text's `size` in bytes; whether it `has_gold`; and whether its text `is_templated` already."""
     digest: str
     """Of the rows, not of where the file lies; and not of token ids, because some templates write today's date."""
-    shapes: list[Prompt]
-    """One prompt for each sequence of roles."""
+    shapes: list[Prompt] = field(default_factory=list)
+    """One prompt for each sequence of roles, with and without a prefill."""
     dropped: dict[str, list[int]] = field(default_factory=dict)
     """Row numbers by reason."""
+    extras: dict[str, int] = field(default_factory=dict)
+    """How many rows had each of `Reading.extras`."""
+    hidden_replies: int = 0
+    unused_columns: tuple[str, ...] = ()
+    weight: float | None = None
+    rewards: tuple[str, ...] | None = None
+    """The names of those that apply to it, or None for all."""
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, index: int) -> Prompt:
         """Without token ids."""
-        number = int(self.entries["row"][index])
-        row = self.table[number]
-        content, answer = self.columns.content(row), self.read_gold(value_at(row, self.columns.answer))
-        assert content is not None
-        return Prompt(content, [], answer, dict(row), f"{self.table.name}, row {number + 1}")
+        entry = self.entries[index]
+        row, number = self.table[int(entry["row"])], int(entry["row"]) + 1
+        reading = self.reader.read(row, number)
+        return Prompt(
+            reading.content,
+            [],
+            reading.answer,
+            dict(row),
+            f"{self.table.name}, row {number}",
+            tools=reading.tools,
+            prefill=reading.prefill,
+            rewards=self.rewards,
+            keys=tuple(dict.fromkeys([int(entry["key"]), int(entry["whole"])])),
+        )
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
@@ -61,63 +84,118 @@ class Problems:
         numbers = sorted(int(row) + 1 for row in self.entries["row"][list(indices)])
         return replace(self, entries=np.delete(self.entries, indices), dropped=self.dropped | {reason: numbers})
 
-    def report(self) -> None:
-        """Warns of dropped and repeated rows, and refuses a source with nothing left."""
+    def rows_without_gold(self) -> list[int]:
+        return (self.entries["row"][self.entries["has_gold"] == 0] + 1).tolist()
+
+    def report(self, read_by_rewards: Collection[str] = ()) -> None:
+        """Tells what became of the rows and columns, and refuses a source with nothing left."""
         name = self.table.name
-        reasons = "; ".join(
-            f"{len(numbers)} with {why}: {_name_rows(numbers)}" for why, numbers in self.dropped.items()
-        )
+        reasons = "; ".join(f"{len(numbers)} with {why}: {name_rows(numbers)}" for why, numbers in self.dropped.items())
         if not len(self):
             raise InputError(f"{name} has no usable row: {reasons}.")
         if reasons:
             log.warning("%s: dropped %d of %d rows: %s.", name, len(self.table) - len(self), len(self.table), reasons)
-        distinct = len(np.unique(self.entries["key"]))
+        if self.extras:
+            counts = ", ".join(f"{extra} ({count})" for extra, count in self.extras.items())
+            log.info("%s: rows were read with %s.", name, counts)
+        if self.hidden_replies:
+            log.info("%s: %d rows end with a reply, which the model will not see.", name, self.hidden_replies)
+        if unused := [column for column in self.unused_columns if column not in read_by_rewards]:
+            log.warning(
+                "%s: unused columns: %s. To show one to the model, name it in data.template.",
+                name, printable(", ".join(unused[:_NAMED_COLUMNS])) + (", ..." if unused[_NAMED_COLUMNS:] else ""),
+            )  # fmt: skip
+        distinct = len(np.unique(self.entries["whole"]))
         if distinct < len(self):
             log.warning("%s repeats prompts: its %d rows hold %d distinct ones.", name, len(self), distinct)
 
 
 def load_problems(
-    source: Source, config: DataConfig, key: str, default_split: str, read_gold: GoldReader, needs_gold: bool | None
+    source: Source,
+    config: DataConfig,
+    key: str,
+    default_split: str,
+    read_gold: GoldReader,
+    needs_gold: bool | None,
+    keeps_all: bool = False,
 ) -> Problems:
+    """Opens the source and checks its rows. `key` is as for `open_table`, and the rest as for `scan`."""
     layout = Layout(**{name: getattr(source, name) or getattr(config, name) for name in Layout.model_fields})
     chosen = [canonical(column) for column in (layout.prompt_column, layout.answer_column) if column]
     table = open_table(source, key, default_split, [*PROMPT_NAMES, *ANSWER_NAMES, *chosen])
-    return replace(scan(table, layout, read_gold, needs_gold), weight=source.weight)
+    problems = scan(table, layout, read_gold, needs_gold, keeps_all)
+    return replace(problems, weight=source.weight, rewards=tuple(source.rewards) if source.rewards else None)
 
 
-def scan(table: Table, layout: Layout, read_gold: GoldReader, needs_gold: bool | None) -> Problems:
-    """With `needs_gold` None, gold answers are required if the table has a column for them."""
+def scan(
+    table: Table, layout: Layout, read_gold: GoldReader, needs_gold: bool | None, keeps_all: bool = False
+) -> Problems:
+    """With `needs_gold` None, gold answers are required if the table has a column for them, unless it `keeps_all`."""
     if not len(table):
         raise InputError(f"{table.name} has no rows. It needs at least one prompt.")
     sample = [table[index] for index in range(0, len(table), max(1, len(table) // _SAMPLE_ROWS))]
     columns = find_columns(table.name, table.column_names, sample, layout, read_gold, needs_gold)
-    needs_gold = needs_gold is not False and columns.answer is not None
-    no_prompt = f"no text or messages in '{columns.prompt or columns.template}' (see data.prompt_column)"
+    reader = RowReader.of(table, sample, columns, layout, read_gold, needs_gold)
+    drops_without_gold = needs_gold is not False and columns.answer is not None and not keeps_all
     no_gold = f"no usable gold answer in '{columns.answer}' (see data.answer_column)"
-    entries, digest = array("Q"), hashlib.sha256(repr(columns).encode())
-    shapes: dict[tuple[str, ...], int] = {}
+    no_gold = no_gold.replace("answer in", "answer, or none of its options, in") if columns.options else no_gold
+    unused = [name for name in table.column_names if name not in columns.used()]
+    still_empty = unused
+
+    entries, answers, digest = array("Q"), array("q"), hashlib.sha256(repr(columns).encode())
+    shapes: dict[tuple[tuple[str, ...], bool], int] = {}
     dropped: dict[str, list[int]] = defaultdict(list)
-    for number, row in enumerate(table):
+    extras: Counter[str] = Counter()
+    hidden_replies = 0
+    for index, row in enumerate(table):
         digest.update(ascii(row).encode())
-        if (content := columns.content(row)) is None:
-            dropped[no_prompt].append(number + 1)
-        elif needs_gold and read_gold(value_at(row, columns.answer)) is None:
-            dropped[no_gold].append(number + 1)
-        else:
-            messages = as_messages(content)
-            shapes.setdefault(tuple([message["role"] for message in messages]), len(entries) // 3)
-            size = sum([len(message["content"].encode()) for message in messages])
-            entries.extend((number, repeat_key(messages), size))
-    found = Problems(table, columns, read_gold, None, np.frombuffer(entries, _ENTRY), digest.hexdigest(), [], dropped)
-    return replace(found, shapes=[found[index] for index in shapes.values()])
+        if still_empty:
+            still_empty = [name for name in still_empty if is_empty(row.get(name))]
+        try:
+            if table.is_sheet:
+                check_sheet_row(row, columns.prompt, rows_after=len(table) - index - 1)
+            reading = reader.read(row, index + 1)
+            if drops_without_gold and reading.answer is None:
+                raise Unusable(no_gold)
+        except Unusable as reason:
+            dropped[str(reason)].append(index + 1)
+            continue
+        content = reading.content
+        roles = ("user",) if isinstance(content, str) else tuple([message["role"] for message in content])
+        shapes.setdefault((roles, bool(reading.prefill)), len(answers))
+        if reading.extras:
+            extras.update(dict.fromkeys(reading.extras, 1))
+        hidden_replies += reading.hides_a_reply
+        question = repeat_key(content)
+        whole = whole_key(question, content, reading.tools, reading.prefill)
+        has_gold = reading.answer is not None
+        entries.extend((index, question, question, whole, _size(reading), has_gold, looks_templated(content)))
+        answers.append(hash(reading.answer) if has_gold else 0)
+
+    found = np.frombuffer(entries, _ENTRY)
+    found["key"] = problem_keys(found["question"], found["whole"], np.frombuffer(answers, np.int64))
+    problems = Problems(table, reader, found, digest.hexdigest(), [], dropped, dict(extras), hidden_replies)
+    return replace(
+        problems,
+        shapes=[problems[index] for index in shapes.values()],
+        unused_columns=tuple(name for name in unused if name not in still_empty),
+    )
 
 
-def repeat_key(content: str | Messages) -> int:
-    """The same for prompts that differ only in white space. Run folders store it."""
-    asked = " ".join([message["content"] for message in as_messages(content) if message["role"] != "system"])
-    return int.from_bytes(hashlib.blake2b(" ".join(asked.split()).encode(), digest_size=8).digest())
-
-
-def _name_rows(numbers: list[int]) -> str:
+def name_rows(numbers: list[int]) -> str:
     listed = ", ".join(map(str, numbers[:_NAMED_ROWS])) + (", ..." if len(numbers) > _NAMED_ROWS else "")
     return f"row {listed}" if len(numbers) == 1 else f"rows {listed}"
+
+
+def _size(reading: Reading) -> int:
+    """Returns a bound on the bytes that the row adds to a chat template's own."""
+    size = len(reading.prefill.encode())
+    if isinstance(reading.content, str):
+        size, structures = size + len(reading.content.encode()), []
+    else:
+        size += sum([len(message["content"].encode()) for message in reading.content])
+        # Such as tool calls and reasoning.
+        structures = [v for m in reading.content for key, v in m.items() if v and key not in ("role", "content")]
+    if structures or reading.tools:  # a template may indent them, and explain their use
+        size += len(json.dumps([structures, reading.tools], indent=4, default=str)) + _TOOL_INSTRUCTION_BYTES
+    return size

@@ -2,27 +2,25 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from llm_rl.config import DataConfig
+from llm_rl.data.chat_text import ChatText, with_system_prompt
 from llm_rl.data.problems import Problems
+from llm_rl.data.templated import looks_templated
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Prompt
 from reward_models.functions import as_messages
 
 _MEASURED_PROMPTS = 2048
 _BATCH = 256
+# A tokenizer needs some hundred bytes of memory for each byte of text.
+_BATCH_BYTES = 1 << 19
+_PIECE_CHARACTERS = 1 << 15
 _SLACK_TOKENS = 8
-
-
-def with_system_prompt(content: str | Messages, system_prompt: str | None) -> Messages:
-    messages = as_messages(content)
-    if system_prompt and messages[0]["role"] != "system":
-        return [{"role": "system", "content": system_prompt}, *messages]
-    return messages
 
 
 @dataclass(frozen=True)
@@ -37,60 +35,99 @@ class Renderer:
                 raise InputError(f"data.chat_template_args has '{name}', which the chat template never reads.")
 
     def tokenised(self, prompts: list[Prompt]) -> list[Prompt]:
-        if not prompts:
-            return []
-        chat = bool(self.config.chat_template and self.tokenizer.chat_template)
-        texts = [self._chat(prompt) if chat else self._plain(prompt) for prompt in prompts]
-        # A chat template writes every special token itself, and plain text may spell out the BOS token.
-        rows = self.tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"]
-        twice = [self.tokenizer.bos_token_id] * 2
-        return [
-            replace(p, token_ids=ids[1:] if ids[:2] == twice else ids) for p, ids in zip(prompts, rows, strict=True)
-        ]
+        """Returns the prompts with their token ids, which end with those of any prefill."""
+        openings = [self._chat.before_reply(prompt) if self._chat else self._plain(prompt) for prompt in prompts]
+        rows = self._encode([opening + prompt.prefill for opening, prompt in zip(openings, prompts, strict=True)])
+        tokenised = []
+        for prompt, opening, ids in zip(prompts, openings, rows, strict=True):
+            start = _shared_length(ids, self._encode([opening])[0]) if prompt.prefill else len(ids)
+            tokenised.append(replace(prompt, token_ids=ids, prefill_tokens=len(ids) - start))
+        return tokenised
 
     def within(self, problems: Problems, max_tokens: int) -> tuple[Problems, int]:
         """The problems that fit, and a bound on their lengths.
 
         A token covers at least one byte, so only the longest texts of a large dataset have to be tokenised.
         """
-        blanks = [replace(shape, content=_blank(shape.content)) for shape in problems.shapes]
+        blanks = [replace(p, content=_blank(p.content), tools=None, prefill=p.prefill[:1]) for p in problems.shapes]
+        if self._chat:
+            problems = _without_templated(problems, self._chat)
+            for blank in blanks:
+                self._chat.check_roles(blank)
         overhead = max((len(prompt.token_ids) for prompt in self.tokenised(blanks)), default=0) + _SLACK_TOKENS
         bounds = problems.entries["size"].astype(np.int64) + overhead
-        order, too_long, longest = np.argsort(-bounds, kind="stable"), [], 0
-        for start in range(0, len(order), _BATCH):
+        order, too_long = np.argsort(-bounds, kind="stable"), []
+        start = longest = 0
+        while start < len(order):
             bound = int(bounds[order[start]])
             if bound <= longest or (bound <= max_tokens and start >= _MEASURED_PROMPTS):
                 longest = max(longest, bound)
                 break
-            batch = order[start : start + _BATCH].tolist()
-            for index, prompt in zip(batch, self.tokenised([problems[index] for index in batch]), strict=True):
-                if len(prompt.token_ids) > max_tokens:
-                    too_long.append(index)
-                else:
-                    longest = max(longest, len(prompt.token_ids))
+            batch = order[start : start + min(_BATCH, _BATCH_BYTES // bound + 1)].tolist()
+            start += len(batch)
+            prompts = {index: problems[index] for index in batch}
+            prompts = {index: p for index, p in prompts.items() if not self._is_far_too_long(p, max_tokens)}
+            lengths = dict(zip(prompts, [len(p.token_ids) for p in self.tokenised([*prompts.values()])], strict=True))
+            too_long += [index for index in batch if lengths.get(index, max_tokens + 1) > max_tokens]
+            longest = max([longest, *(length for length in lengths.values() if length <= max_tokens)])
         reason = f"a prompt over {max_tokens} tokens (see data.max_prompt_tokens, sampling.max_new_tokens)"
         return problems.drop(too_long, reason), longest
 
-    def _plain(self, prompt: Prompt) -> str:
-        if not isinstance(prompt.content, str):
-            raise InputError(
-                f"{prompt.origin} is a conversation, which needs a chat template. "
-                "Use a chat model with data.chat_template=true, or give the prompts as text."
-            )
-        return "\n\n".join(filter(None, (self.config.system_prompt, prompt.content)))
+    @cached_property
+    def _chat(self) -> ChatText | None:
+        has_template = self.config.chat_template and self.tokenizer.chat_template
+        return ChatText(self.config, self.tokenizer) if has_template else None
 
-    def _chat(self, prompt: Prompt) -> str:
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        # A chat template writes every special token itself, and plain text may spell out the BOS token.
+        rows = self.tokenizer(texts, add_special_tokens=not self._chat, verbose=False)["input_ids"]
+        twice = [self.tokenizer.bos_token_id] * 2
+        return [ids[1:] if ids[:2] == twice else ids for ids in rows]
+
+    def _is_far_too_long(self, prompt: Prompt, max_tokens: int) -> bool:
+        """Counts a very long text's tokens a piece at a time, and stops as soon as they are too many."""
+        if len(str(prompt.content)) + len(str(prompt.tools)) + len(prompt.prefill) <= _PIECE_CHARACTERS:
+            return False
+        text = (self._chat.before_reply(prompt) if self._chat else self._plain(prompt)) + prompt.prefill
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            count += len(self._encode([text[start : start + _PIECE_CHARACTERS]])[0]) - _SLACK_TOKENS
+            if count > max_tokens:
+                return True
+        return False
+
+    def _plain(self, prompt: Prompt) -> str:
         messages = with_system_prompt(prompt.content, self.config.system_prompt)
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self.config.chat_template_args
-            )
-        except (TemplateError, TypeError) as error:
+        roles = [message["role"] for message in as_messages(prompt.content)]
+        is_text = isinstance(prompt.content, str) or roles == ["system", "user"]
+        if prompt.tools or not (is_text or (roles == ["user"] and looks_templated(prompt.content))):
             raise InputError(
-                f"The model's chat template refuses {prompt.origin}: {error}. "
-                "Check its roles, data.system_prompt and data.chat_template_args."
-            ) from None
+                f"{prompt.origin} {'has tools, which need' if prompt.tools else 'is a conversation, which needs'} a "
+                "chat template. Use a chat model with data.chat_template=true, or give the prompts as text."
+            )
+        return "\n\n".join(message["content"] for message in messages)
+
+
+def _without_templated(problems: Problems, chat: ChatText) -> Problems:
+    """Refuses a source whose texts have been through a chat template. A few such rows among others are dropped."""
+    templated = np.flatnonzero(problems.entries["is_templated"]).tolist()
+    if len(templated) > len(problems) / 2 or (not templated and any(map(chat.is_applied_to, problems.shapes))):
+        raise InputError(
+            f"The prompts of {problems.table.name} have a chat template's marks in them, and the model's template "
+            "would be applied on top. Set data.chat_template=false to send them as they are, or remove the marks."
+        )
+    return problems.drop(templated, "a chat template's marks in the prompt (see data.chat_template)")
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _blank(content: str | Messages) -> str | Messages:
+    if looks_templated(content):
+        blank = "<|user|>"  # still a text that needs no template
+        return blank if isinstance(content, str) else [message | {"content": blank} for message in content]
     return "." if isinstance(content, str) else [message | {"content": "."} for message in content]

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import re
 import sys
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from llm_rl.config import Source
 from llm_rl.data.arithmetic import SPLITS, arithmetic_rows
 from llm_rl.data.csv_files import csv_rows
 from llm_rl.data.json_files import json_lines_rows, json_rows
+from llm_rl.data.xlsx_files import xlsx_rows
 from llm_rl.errors import InputError, briefly
 from llm_rl.records import Row
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-_KINDS = "a .jsonl, .json, .csv, .tsv or .parquet file"
+_KINDS = "a .jsonl, .json, .csv, .tsv, .xlsx or .parquet file"
 
 _BENCHMARKS = {
     "gsm8k": Source(name="openai/gsm8k", config="main"),
@@ -29,8 +31,9 @@ _BENCHMARKS = {
 class Table:
     """Rows by number. A `datasets.Dataset` stays on the disk, however large it is."""
 
-    def __init__(self, name: str, rows: Any) -> None:
+    def __init__(self, name: str, rows: Any, is_sheet: bool = False) -> None:
         self.name = name
+        self.is_sheet = is_sheet
         if hasattr(rows, "features") and hasattr(rows, "__len__"):
             self._rows: Any = rows.with_format(None)
             self.column_names: list[str] = self._rows.column_names
@@ -68,13 +71,16 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
         return Table("standard input", json_lines_rows(sys.stdin.buffer, "standard input"))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
+        if path.suffix.lower() == ".xlsx" and not source.config:
+            rows = xlsx_rows(path, source.split, default_split, expected)
+            return Table(f"{source.name} {source.split or ''}".strip(), rows, is_sheet=True)
         if source.config or source.split:
             raise InputError(f"The file {path} has no configs or splits. Give {key} the path alone.")
         if suffix in _TEXT_SUFFIXES:
-            return Table(source.name, _text_rows(path, suffix, expected))
+            return Table(source.name, _text_rows(path, suffix, expected), is_sheet=suffix in (".csv", ".tsv"))
         if suffix != ".parquet":
             raise InputError(f"Cannot read {path}. Save it as {_KINDS}, and give {key} that.")
-    elif not path.exists() and (suffix in (*_TEXT_SUFFIXES, ".parquet") or source.name.startswith((".", "/"))):
+    elif not path.exists() and (suffix in (*_TEXT_SUFFIXES, ".xlsx", ".parquet") or source.name[0] in "./"):
         raise InputError(f"There is no file {path.absolute()}. Correct {key}; a relative path starts at {Path.cwd()}.")
     try:
         return Table(" ".join(filter(None, (source.name, source.config, source.split))), _dataset(source, split))
@@ -101,7 +107,9 @@ def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:
             return json_rows(file.read(), str(path)) if suffix == ".json" else json_lines_rows(file, str(path))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
-    except (OSError, EOFError) as error:
+    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
+        raise InputError(f"{path} is damaged or cut off ({briefly(error)}). Copy or compress it again.") from None
+    except OSError as error:
         raise InputError(f"Cannot read {path}: {briefly(error)}.") from None
 
 

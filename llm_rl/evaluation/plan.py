@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 _SETTINGS_THAT_APPLY = (
     "model.dtype", "rewards", "data.prompt_column", "data.answer_column", "data.template", "data.system_prompt",
-    "data.chat_template", "data.chat_template_args", "data.max_prompt_tokens", "sampling.backend",
-    "sampling.memory_share", "sampling.tensor_parallel", "run.reward_timeout_seconds",
+    "data.chat_template", "data.chat_template_args", "data.max_prompt_tokens", "data.answer_kind", "data.last_reply",
+    "sampling.backend", "sampling.memory_share", "sampling.tensor_parallel", "run.reward_timeout_seconds",
 )  # fmt: skip
 
 
@@ -146,6 +146,8 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, prepared: Callable
     own = next(iter(data.eval or data.train), data)
     of_source = {key: value for key, value in own if value and not settings.sets(f"data.{key}")}
     layout = {key: of_source.get(key, getattr(data, key)) for key in Layout.model_fields}
+    # These say how to read the run's own files. Applied to others, they could change the answers without a sign.
+    layout |= {key: None for key in ("answer_kind", "last_reply") if not settings.sets(f"data.{key}")}
 
     def job(layout: dict[str, str | None]) -> Job:
         tree = recipe.model_dump()

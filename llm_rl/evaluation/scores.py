@@ -20,15 +20,18 @@ class Scores:
 
     problems: dict[object, list[Row]]
     main_reward: str
+    """Its name. In a mixture whose problems have different ones, it names them all, as in "math or tests"."""
     conditions: Row = field(default_factory=dict)
     """What else another evaluation must share to be compared with this one, by the words for it in a message."""
 
     @classmethod
     def of(cls, replies: Sequence[Row], main_reward: str, problem_key: str = "group", **conditions: Any) -> "Scores":
+        """`main_reward` stands for replies that do not name their own, as earlier releases logged them."""
         problems: dict[object, list[Row]] = {}
         for reply in replies:
             problems.setdefault(reply[problem_key], []).append(reply)
-        return cls(problems, main_reward, conditions)
+        names = {reply.get("main_reward", main_reward) for reply in replies}
+        return cls(problems, " or ".join(sorted(names)) or main_reward, conditions)
 
     @cached_property
     def values(self) -> list[float]:
@@ -39,9 +42,8 @@ class Scores:
     def is_pass_or_fail(self) -> bool:
         """A sum must also agree with its parts: full marks for form, with 0 or no score for the answer, add up to 1."""
         values = set(self.values)
-        if self.main_reward != WEIGHTED_SUM:
-            return values <= {0, 1}
-        scored = [reply for reply in self._replies if self._value(reply) is not None]
+        summed = (reply for reply in self._replies if self._main_reward_of(reply) == WEIGHTED_SUM)
+        scored = [reply for reply in summed if self._value(reply) is not None]
         parts = [{name: part for name, part in reply["rewards"].items() if part is not None} for reply in scored]
         agree = all({*own.values()} == {reply["reward"]} for own, reply in zip(parts, scored, strict=True))
         every_part_spoke = not scored or {name for own in parts for name in own} == scored[0]["rewards"].keys()
@@ -118,9 +120,12 @@ class Scores:
         return [reply for replies in self.problems.values() for reply in replies]
 
     def _value(self, reply: Row) -> float | None:
-        if self.main_reward == WEIGHTED_SUM:
+        if (name := self._main_reward_of(reply)) == WEIGHTED_SUM:
             return None if "error" in reply else reply["reward"]
-        return reply["rewards"][self.main_reward]
+        return reply["rewards"][name]
+
+    def _main_reward_of(self, reply: Row) -> str:
+        return reply.get("main_reward", self.main_reward)
 
 
 def _answer(reply: Row) -> str | None:

@@ -1,6 +1,8 @@
 """A recipe's rewards, as named and weighted functions."""
 
 import hashlib
+import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from pydantic import ValidationError
 import reward_models
 from llm_rl.config import PythonRewardConfig, RewardConfig, Weighted
 from llm_rl.errors import InputError
+from llm_rl.records import Prompt
 from llm_rl.rewards.code_digest import code_digest
 from llm_rl.rewards.process_state import restoring_process_state
 from llm_rl.rewards.roles import Role
@@ -42,6 +45,24 @@ class Reward:
     @property
     def needs_gold(self) -> bool:
         return isinstance(self.function, MathReward)
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it is worth training on a row that has no gold answer, for this reward's sake."""
+        return self.weight > 0 and not (self.needs_gold or self.role.checks_form_only)
+
+    def applies_to(self, prompt: Prompt) -> bool:
+        is_listed = prompt.rewards is None or self.name in prompt.rewards
+        return is_listed and not (self.needs_gold and prompt.answer is None)
+
+    @property
+    def named_columns(self) -> set[str]:
+        """The columns that it asks for by name. A function may also pick others from its `**kwargs`."""
+        if isinstance(self.function, StringCheck):
+            templates = self.settings.get("input", "") + self.settings.get("reference", "{{item.answer}}")
+            return {name.strip() for name in re.findall(r"item\.([^.\[}]+)", templates)}
+        names = set() if self.is_built_in else set(inspect.signature(self.function).parameters)
+        return names | ({"reward_model"} if "ground_truth" in names else set())
 
     @property
     def role(self) -> Role:

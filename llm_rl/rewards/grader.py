@@ -52,10 +52,16 @@ class Grader:
     def main_reward(self) -> str:
         return main_reward([reward.role for reward in self.rewards])
 
-    def prepare(self, prompts: Sequence[Prompt], state: TrainerState) -> None:
+    def main_reward_of(self, prompt: Prompt) -> str:
+        """Chosen among the rewards that apply to the prompt."""
+        return main_reward([reward.role for reward in self.rewards if reward.applies_to(prompt)])
+
+    def prepare(self, sample: Sequence[Prompt], state: TrainerState) -> None:
         """Checks that the rewards can be called on a sample of the data, and settles the form of their arguments."""
-        as_text = [prompt for prompt in prompts if isinstance(prompt.content, str)]
         for reward in self.rewards:
+            if not (prompts := [prompt for prompt in sample if reward.applies_to(prompt)]):
+                continue
+            as_text = [prompt for prompt in prompts if isinstance(prompt.content, str)]
             if isinstance(reward.function, StringCheck):
                 reward.function.check_rows([prompt.columns for prompt in prompts])
             self._call(reward, [self._trial_reply(prompts[0])], state).check_signature()
@@ -64,13 +70,14 @@ class Grader:
 
     def score(self, groups: Sequence[Group], state: TrainerState | None = None) -> list[ScoredGroup]:
         """A reply on which a reward failed has no total. `rank_failures` gives it one once the whole step is known."""
-        replies = [reply for group in groups for reply in self._replies(group)]
-        spans = [range(*ends) for ends in pairwise(accumulate((len(g.completions) for g in groups), initial=0))]
+        by_group = [self._replies(group) for group in groups]
         # The main reward goes first, so that a note such as `extracted` is its own where several log one.
-        rewards = sorted(self.rewards if replies else [], key=lambda reward: reward.name != self.main_reward)
-        children = child_processes() if not all(reward.is_built_in for reward in rewards) else set()
-        first_calls = run_calls([self._call(reward, replies, state) for reward in rewards])
-        for reward, outcomes in zip(rewards, first_calls, strict=True):
+        rewards = sorted(self.rewards, key=lambda reward: reward.name != self.main_reward)
+        batches = [(reward, *_batch_for(reward, by_group)) for reward in rewards]
+        batches = [(reward, replies, spans) for reward, replies, spans in batches if replies]
+        children = child_processes() if not all(reward.is_built_in for reward, _, _ in batches) else set()
+        first_calls = run_calls([self._call(reward, replies, state) for reward, replies, _ in batches])
+        for (reward, replies, spans), outcomes in zip(batches, first_calls, strict=True):
             for index, failure in self._retry(reward, replies, spans, outcomes, state).items():
                 if failure.by_reply or not replies[index].failure:
                     replies[index].failure = failure
@@ -79,15 +86,21 @@ class Grader:
                     _record(reply, reward.name, outcome)
             if any(isinstance(outcome, Fault) and outcome.kind is TimedOut for outcome in outcomes):
                 end_processes(child_processes() - children)  # such as a pool's worker that runs the hanging reply
-        return [self._scored(group, replies[span.start : span.stop]) for group, span in zip(groups, spans, strict=True)]
+        return [self._scored(group, replies) for group, replies in zip(groups, by_group, strict=True)]
 
     @cached_property
     def _reader(self) -> ReplyReader:
         return ReplyReader(self.tokenizer)
 
     def _replies(self, group: Group) -> list[_Reply]:
-        opened = self._reader.opens_reasoning(group.prompt)
-        return [_Reply(group.prompt, c, self._reader.text(group.prompt, c), opened) for c in group.completions]
+        """A prefill's tokens are read as the start of each reply."""
+        start = len(group.prompt.token_ids) - group.prompt.prefill_tokens
+        asked, prefill = replace(group.prompt, token_ids=group.prompt.token_ids[:start]), group.prompt.token_ids[start:]
+        opened = self._reader.opens_reasoning(asked)
+        return [
+            _Reply(group.prompt, c, self._reader.text(asked, replace(c, token_ids=prefill + c.token_ids)), opened)
+            for c in group.completions
+        ]
 
     def _trial_reply(self, prompt: Prompt) -> _Reply:
         token_ids = self.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False)
@@ -158,11 +171,19 @@ class Grader:
             failures=[reply.failure for reply in replies],
             notes=[reply.notes for reply in replies],
             metrics=[reply.metrics for reply in replies],
+            main_reward=self.main_reward_of(group.prompt),
         )
 
     def _total(self, reply: _Reply) -> float | None:
         terms = [r.weight * score for r in self.rewards if (score := reply.scores.get(r.name)) is not None]
         return sum(terms) if terms and not reply.failure else None
+
+
+def _batch_for(reward: Reward, by_group: list[list[_Reply]]) -> tuple[list[_Reply], list[range]]:
+    """Returns the replies that the reward applies to, and each group's span among them."""
+    groups = [replies for replies in by_group if replies and reward.applies_to(replies[0].prompt)]
+    spans = [range(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
+    return [reply for replies in groups for reply in replies], spans
 
 
 def _record(reply: _Reply, name: str, outcome: Score) -> None:

@@ -17,6 +17,6 @@ def _role(name: str, settings: Row) -> Role:
     kind = re.sub(r"_\d+$", "", name)  # a built-in reward is named by its type, and a second one is numbered
     checks_gold = kind == "math"
     if kind == "string_check":
-        check = StringCheckConfig(**settings)
+        check = StringCheckConfig(**{key: value for key, value in settings.items() if key != "sources"})
         checks_gold = StringCheck(check.input, check.reference, check.operation).reads_columns
     return Role(name, settings.get("weight", 1), settings.get("main", False), checks_gold, kind in ("format", "length"))

@@ -55,6 +55,8 @@ def rollout_rows(
                 "tokens": len(completion.token_ids),
                 "truncated": completion.truncated,
             }
+            if scored.main_reward:
+                row["main_reward"] = scored.main_reward
             if failure := scored.failures[index]:
                 row |= {"error": failure.message, "error_cause": failure.cause}
             yield row | scored.notes[index]

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from llm_rl.data.problems import repeat_key
+from llm_rl.data.repeats import repeat_key
 from llm_rl.records import Prompt
 from llm_rl.runs.folder import RunFolder, enclosing_run
 
 
 def record_trained(folder: RunFolder, step: int, prompts: Iterable[Prompt]) -> None:
-    folder.append("trained", {"step": step, "prompts": [repeat_key(prompt.content) for prompt in prompts]})
+    folder.append("trained", {"step": step, "prompts": [key for prompt in prompts for key in prompt.keys]})
 
 
 def record_not_held_out(folder: RunFolder, keys: set[int]) -> None:
@@ -20,7 +20,7 @@ def record_not_held_out(folder: RunFolder, keys: set[int]) -> None:
 
 
 def trained_keys(folder: RunFolder, last_step: int | None = None) -> set[int]:
-    """Their `repeat_key`s, up to that step or else the newest checkpoint."""
+    """Their `Prompt.keys`, up to that step or else the newest checkpoint."""
     by_step = {row["step"]: row["prompts"] for row in folder.read("trained")}
     keys: set[int] = set()
     for step in range(1 + (last_step or max(folder.checkpoint_steps(), default=0))):

@@ -18,7 +18,7 @@ from llm_rl.service.store import Record, Store, new_id
 
 MAX_UPLOADS, MAX_STORED_BYTES = 10_000, 100 << 30
 
-_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)$", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|xlsx|parquet)$", re.IGNORECASE)
 
 
 class Upload(BaseModel):
@@ -39,13 +39,13 @@ def file_routes(host: Host, store: Store) -> APIRouter:
 
     @router.post("")
     def upload_file(upload: Annotated[Upload, Form(media_type="multipart/form-data")]) -> Row:
-        """Takes training or evaluation data: .jsonl, .json, .csv, .tsv or .parquet. A name with no ending is .jsonl."""
+        """Takes data as .jsonl, .json, .csv, .tsv, .xlsx or .parquet. A name with no ending is .jsonl."""
         name, size = upload.file.filename or "upload", upload.file.size or 0
         if len(name) > 255 or not name.isprintable() or re.search(r"(^|[/\\])\.\.([/\\]|$)", name):
             raise Refusal(400, "A file's name has up to 255 printable characters, and cannot climb with '..'.", "file")
         name = re.split(r"[/\\]", name)[-1] or "upload"
         if not (suffix := _SUFFIX.search(name)) and "." in name:
-            raise Refusal(400, "Upload a .jsonl, .json, .csv, .tsv or .parquet file, not compressed.", "file")
+            raise Refusal(400, "Upload a .jsonl, .json, .csv, .tsv, .xlsx or .parquet file, not compressed.", "file")
         if not size:
             raise Refusal(400, "The file is empty.", "file")
         sizes = [file.shown["bytes"] for file in store.all("file") if file.shown["purpose"] != "fine-tune-results"]

@@ -1,0 +1,69 @@
+"""Reading a row's values: by a dotted name, and where a list or mapping was saved as text."""
+
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from llm_rl.records import Row
+
+_MAX_LITERAL_CHARACTERS = 1 << 20  # Python's parser needs about a hundred bytes for each
+_NUMPY_NOTATION = re.compile(
+    r"""(?P<string>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
+    r"|(?P<wrapper>array\(|,\s*+dtype=[^()]{1,20}\))"
+    r"""|(?P<gap>(?<=['"}\]\d.])\s++(?=['"{\[\d-]))""",
+    re.DOTALL,
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def canonical(name: str) -> str:
+    """Returns a column's name in lower case, with underscores between its words."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def value_at(row: Row, column: str | None) -> Any:
+    """Returns the value of a column such as `answer` or `reward_model.ground_truth`, or None."""
+    if column is None or column in row:
+        return row.get(column or "")
+    outer, _, inner = column.partition(".")
+    mapping = decoded(row.get(outer))
+    return mapping.get(inner) if isinstance(mapping, dict) else None
+
+
+def decoded(value: Any) -> Any:
+    """Returns the list or mapping that a text spells as JSON, Python or numpy print it. Other values are unchanged."""
+    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _MAX_LITERAL_CHARACTERS:
+        # numpy prints no commas, and Python would read its ['1' '2'] as ['12'].
+        literal = _NUMPY_NOTATION.sub(lambda match: match["string"] or ("," if match["gap"] else ""), text)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about escapes such as \s in LaTeX
+            return json.loads(json.dumps(ast.literal_eval(literal)))  # refuses what only Python has, such as sets
+    return value
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a cell holds nothing. pandas writes a missing value as NaN."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value or value in ([], {})
+
+
+def is_text(value: Any) -> bool:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """Returns a copy without mappings' null entries. Parquet gives each mapping the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+class Unusable(Exception):
+    """A row cannot become a problem. The message completes "3 rows with ..."."""

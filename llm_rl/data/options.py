@@ -1,0 +1,150 @@
+"""The options of a multiple-choice problem: the columns that hold them, and the forms that they take there."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase as LETTERS
+from typing import Any, Literal
+
+from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
+from llm_rl.records import Row
+
+_ONE_COLUMN = ("options", "choices", "answer_choices", "answer_options", "endings", "question.choices")
+_SERIES = re.compile(r"(option|choice|answer|ending|op|sol|)_?([a-z]|\d\d?)")
+_WRONG_ANSWERS = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)s?_?\d?")
+# Line starts come first, since a letter with a full stop can also end a sentence within an option.
+_MARKS = [
+    re.compile(rf"{before}{mark}")
+    for before in (r"(?m:^) {0,8}", r"(?<![^\s,;{])")
+    for mark in (r"\(([A-Za-z])\)[.:]?", r"([A-Za-z]) ?\)", r"([A-Za-z])[.:\uff0e\u3001]")
+]
+_UNREADABLE = "options that are not 2 to 26 texts"
+
+
+@dataclass(frozen=True)
+class Options:
+    texts: list[str]
+    labels: list[str]
+    """What the file calls each, in upper case: its letter, or a number."""
+
+    def lines(self) -> str:
+        return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
+
+    def places_in(self, question: str) -> list[int] | None:
+        """Returns each option's place among those that the question lists, or None if it does not list them."""
+        texts, listed = [_squeezed(text) for text in self.texts], [_squeezed(text) for text in split_lettered(question)]
+        if len(listed) < len(texts):
+            return None
+        if all(text in shown for text, shown in zip(texts, listed, strict=False)):
+            return list(range(len(texts)))
+        last = len(texts) - 1  # more of the question may follow it
+        places = [listed.index(text) if text in listed else last if text in listed[last] else -1 for text in texts]
+        return places if sorted(places) == list(range(len(texts))) else None
+
+
+@dataclass(frozen=True)
+class OptionColumns:
+    names: tuple[str, ...]
+    form: Literal["one column", "a column each", "right answer first"]
+
+    def read(self, row: Row) -> Options | None:
+        """Returns None for a row without options."""
+        values = [value_at(row, name) for name in self.names]
+        if self.form == "one column":
+            return _from_cell(values[0])
+        if self.form == "a column each":
+            return _options(values)
+        wrong = [decoded(value) if len(values) == 2 else value for value in values[1:]]
+        wrong = [text for value in wrong for text in (value if isinstance(value, list) else [value])]
+        if not (wrong := [text for text in wrong if not is_empty(text)]):
+            return None
+        # The same order on every run, which does not give the right answer away.
+        seed = ascii(sorted(row.items(), key=lambda item: item[0]))
+        texts = sorted([values[0], *wrong], key=lambda text: hashlib.sha256(f"{text!a}{seed}".encode()).digest())
+        if is_empty(values[0]):
+            raise Unusable("wrong answers but no right one")
+        return _options(texts)
+
+
+def option_columns(names: Sequence[str], answer: str | None) -> list[OptionColumns]:
+    """Returns the sets of columns whose names suggest options, the likeliest first."""
+    by_canonical = {canonical(name): name for name in names}
+    found = [OptionColumns((by_canonical[name],), "one column") for name in _ONE_COLUMN if name in by_canonical]
+    series: dict[str, dict[str, str]] = {}
+    for key, name in by_canonical.items():
+        if match := _SERIES.fullmatch(key):
+            series.setdefault(match[1], {})[match[2]] = name
+    for members in series.values():
+        first = 0 if "0" in members else 1
+        suffixes = list(LETTERS.lower()) if "a" in members else [str(number) for number in range(first, first + 26)]
+        count = next((index for index, suffix in enumerate(suffixes) if suffix not in members), len(suffixes))
+        if count > 1:
+            found.append(OptionColumns(tuple(members[suffix] for suffix in suffixes[:count]), "a column each"))
+    if answer and (wrong := [name for key, name in by_canonical.items() if _WRONG_ANSWERS.fullmatch(key)]):
+        found.append(OptionColumns((answer, *wrong), "right answer first"))
+    return found
+
+
+def split_lettered(text: str) -> list[str]:
+    """Returns what follows the marks A, B, C and so on in a text such as "Which? (A) 1 (B) 2", or an empty list."""
+    best: list[re.Match[str]] = []
+    for pattern in _MARKS:
+        marks: list[re.Match[str]] = []
+        for mark in pattern.finditer(text):
+            if marks and ord(mark[1]) == ord(marks[-1][1]) + 1:
+                marks.append(mark)
+            elif mark[1] in "Aa" and len(marks) < 2:
+                marks = [mark]
+        best = max(best, marks, key=len)
+    ends = [mark.start() for mark in best[1:]] + [len(text)]
+    texts = [text[mark.end() : end].strip().rstrip(",;").rstrip() for mark, end in zip(best, ends, strict=False)]
+    return texts if len(texts) > 1 else []
+
+
+def without_mark(text: str, letter: str) -> str | None:
+    """Returns "23" for "(B) 23" or "b. 23" and the letter B; None if the text does not start with that mark."""
+    mark = next(filter(None, (pattern.match(text) for pattern in _MARKS[:3])), None)
+    return text[mark.end() :].strip() if mark and mark[1].upper() == letter else None
+
+
+def _from_cell(cell: Any) -> Options | None:
+    value = decoded(cell)
+    if is_empty(value):
+        return None
+    if isinstance(value, str):
+        if without_mark(text := value.strip(), "A") is not None and (texts := split_lettered(text)):
+            return _options(texts)
+        separator = next((mark for mark in ("\n", "|", ";", ", ") if mark in text), None)
+        if separator is None or text[0] in "[{":
+            raise Unusable(_UNREADABLE)
+        return _options(text.split(separator))
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC, CommonsenseQA
+        return _options(value["text"], value.get("label"))
+    if isinstance(value, dict) and all(re.fullmatch(r"\(?(?:[A-Za-z]|\d\d?)[).]?", key) for key in value):
+        keys = sorted(value, key=lambda key: (len(key), key))
+        return _options([value[key] for key in keys], [key.strip("().") for key in keys])
+    if not isinstance(value, list):
+        raise Unusable(_UNREADABLE)
+    if all(isinstance(entry, dict) for entry in value):
+        labels = [entry.get("label", entry.get("key")) for entry in value]
+        return _options([entry.get("text", entry.get("value")) for entry in value], labels if all(labels) else None)
+    return _options(value)
+
+
+def _options(values: list[Any], labels: Any = None) -> Options | None:
+    count = max((number for number, value in enumerate(values, start=1) if not is_empty(value)), default=0)
+    if not count:
+        return None
+    values, labels = values[:count], labels[:count] if isinstance(labels, list) else LETTERS[:count]
+    are_texts = all(not is_empty(value) and (is_text(value) or isinstance(value, int | float)) for value in values)
+    if count < 2 or len(labels) != count or count > len(LETTERS) or not are_texts:
+        raise Unusable(_UNREADABLE)
+    texts = [str(value).strip(" \n") for value in values]
+    while all(bare := [without_mark(text, letter) or "" for text, letter in zip(texts, LETTERS, strict=False)]):
+        texts = bare
+    return Options(texts, [str(label).upper() for label in labels])
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

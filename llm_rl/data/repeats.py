@@ -1,0 +1,43 @@
+"""When two prompts count as the same problem."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from llm_rl.records import Messages, Row
+
+
+def repeat_key(content: str | Messages) -> int:
+    """The same for prompts that differ only in white space or system prompt. Run folders store it."""
+    if isinstance(content, str):
+        return _key(content)
+    return _key(" ".join([message["content"] for message in content if message["role"] != "system"]))
+
+
+def whole_key(question: int, content: str | Messages, tools: list[Row] | None, prefill: str) -> int:
+    """Returns `question`, the prompt's `repeat_key`, joined with all else that the model sees. Run folders store it."""
+    messages = () if isinstance(content, str) else content
+    rest = [message["content"] for message in messages if message["role"] == "system"]
+    rest += [json.dumps(part, default=str) for message in messages if (part := message.get("tool_calls"))]
+    if not (rest or tools or prefill):
+        return question
+    return _key(" ".join([str(question), *rest, json.dumps(tools, default=str), prefill]))
+
+
+def problem_keys(questions: np.ndarray, wholes: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Takes each row's `repeat_key`, `whole_key` and a hash of its answer, or 0. Returns the key of its problem.
+
+    A system prompt usually sets only the style, and then the question is the problem. But where one question has
+    several answers, or none that could be compared, its system prompt may hold the facts, and so counts too.
+    """
+    if np.array_equal(questions, wholes):
+        return questions
+    _, firsts, groups = np.unique(questions, return_index=True, return_inverse=True)
+    varies = np.bincount(groups, wholes != wholes[firsts][groups]) > 0
+    matters = np.bincount(groups, (answers != answers[firsts][groups]) | (answers == 0)) > 0
+    return np.where((varies & matters)[groups], wholes, questions)
+
+
+def _key(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(text.split()).encode(), digest_size=8).digest())

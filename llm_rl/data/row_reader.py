@@ -1,0 +1,230 @@
+"""Putting a row's parts together as one problem."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from llm_rl.config import LastReply, Layout
+from llm_rl.data.backslashes import with_backslashes
+from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
+from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text
+from llm_rl.data.last_reply import kind_of_replies, kind_of_reply
+from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
+from llm_rl.data.option_answers import Kind, answer_kind, chosen_options
+from llm_rl.data.options import Options
+from llm_rl.data.sources import Table
+from llm_rl.errors import InputError
+from llm_rl.records import Messages, Row
+from reward_models.functions import as_messages
+
+_TRANSCRIPT_NAMES = ("messages", "conversations", "conversation")
+_LIST_OF_TEXTS = re.compile(r"""\[['"]""")
+_SHORTEST_QUOTE = 20  # a shorter text may occur in the question by chance
+
+
+@dataclass(slots=True)
+class Reading:
+    content: str | Messages
+    answer: str | None = None
+    tools: list[Row] | None = None
+    prefill: str = ""
+    hides_a_reply: bool = False
+    extras: tuple[str, ...] = ()
+    """What it took beyond the prompt's and the answer's own values, in words for a message. Stored runs hold them."""
+
+
+@dataclass(frozen=True)
+class RowReader:
+    source: str
+    columns: Columns
+    read_gold: GoldReader
+    answer_kind: Kind | None = None
+    """How answers name their options. None if that is unclear and no reward needs to know."""
+    last_reply: LastReply | None = None
+    """None where each row must show it."""
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        sample: Sequence[Row],
+        columns: Columns,
+        layout: Layout,
+        read_gold: GoldReader,
+        needs_gold: bool | None,
+    ) -> "RowReader":
+        """Settles what the layout leaves open and one row cannot tell."""
+        reader = cls(table.name, columns, read_gold, layout.answer_kind, layout.last_reply)
+        if columns.options and columns.options.form == "right answer first":
+            reader = replace(reader, answer_kind="text")
+        elif columns.options and columns.answer and not reader.answer_kind:
+            try:
+                kind = answer_kind(reader._answers_with_options(table), table.name, columns.answer)
+                reader = replace(reader, answer_kind=kind)
+            except InputError:
+                if needs_gold is not False:
+                    raise
+        if columns.prompt and not reader.last_reply:
+            in_transcripts = canonical(columns.prompt) in _TRANSCRIPT_NAMES
+            reader = replace(reader, last_reply=kind_of_replies(list(reader._last_replies(sample)), in_transcripts))
+        return reader
+
+    def read(self, row: Row, number: int) -> Reading:
+        """`number` is the row's, for messages. Raises `Unusable` for a row that holds no problem."""
+        columns, reading = self.columns, Reading("")
+        if columns.prompt:
+            self._read_prompt(reading, value_at(row, columns.prompt))
+        self._read_answer(reading, value_at(row, columns.answer))
+        if isinstance(reading.content, str):
+            reading.content = self._whole_question(reading, row, reading.content)
+        else:
+            self._complete_conversation(reading, reading.content, row, number)
+        if columns.history or columns.system or columns.tools or columns.prefill:
+            self._add_surroundings(reading, row)
+        return reading
+
+    def _read_prompt(self, reading: Reading, value: Any) -> None:
+        if is_conversation(value):
+            reading.content = read_messages(value)
+            if not _was_plain(value, reading.content):
+                reading.extras += ("converted messages",)
+        elif is_text(value) and value.strip():
+            reading.content = value
+        else:
+            raise self._no_prompt()
+
+    def _read_answer(self, reading: Reading, value: Any) -> None:
+        if isinstance(value, str) and _LIST_OF_TEXTS.match(value) and isinstance(listed := decoded(value), list):
+            value = listed
+            reading.extras += ("lists of answers",)
+        if isinstance(value, list) and len(value) > 1 and all(each == value[0] for each in value):
+            value = value[0]
+        reading.answer = self.read_gold(value)
+
+    def _complete_conversation(self, reading: Reading, messages: Messages, row: Row, number: int) -> None:
+        replies = []
+        while messages and messages[-1]["role"] == "assistant":
+            replies.append(messages.pop())
+        if not messages:
+            raise self._no_prompt()
+        roles = [message["role"] for message in messages]
+        asked = max(i for i, role in enumerate(roles) if role == "user") if "user" in roles else -1
+        if not messages[asked]["content"].strip():
+            raise self._no_prompt()
+        for index, message in enumerate(messages):
+            if message is messages[asked]:
+                message["content"] = self._whole_question(reading, row, message["content"])
+            elif roles[index] != "tool":
+                message["content"] = _repaired(reading, message["content"])
+        if not replies:
+            return
+        kind = "reference" if len(replies) > 1 else self.last_reply or kind_of_reply(replies[0], reading.answer)
+        if kind is None:
+            raise InputError(
+                f"{self.source}, row {number}, ends with an assistant message: {replies[0]['content'][-60:]!r}. "
+                "Set data.last_reply to prefill if the model is to continue such messages, "
+                "or to reference if it must not see them."
+            )
+        reading.hides_a_reply = kind == "reference"
+        if kind == "prefill":
+            reading.prefill = _repaired(reading, replies[0]["content"])
+            reading.extras += ("prefills",)
+
+    def _whole_question(self, reading: Reading, row: Row, text: str) -> str:
+        """Returns the question with its passage, input and options, in the template."""
+        columns = self.columns
+        options = columns.options.read(row) if columns.options else None
+        if columns.passages or columns.input:
+            before = [_new_text(reading, row, name, text) for name in columns.passages]
+            text = "\n\n".join(filter(None, [*before, text, _new_text(reading, row, columns.input, text)]))
+        if options:
+            text = self._with_options(reading, row, text, options)
+        if columns.template is not None:
+            values = {name: value_at(row, name) for name in placeholders(columns.template)} | {"prompt": text}
+            if options and columns.options and columns.options.form == "one column":
+                values[columns.options.names[0]] = options.lines()
+            if None in values.values():
+                raise self._no_prompt()
+            text = PLACEHOLDER.sub(lambda m: str(values[m["name"]]) if m["name"] else m[0], columns.template)
+            if not (is_text(text) and text.strip()):
+                raise self._no_prompt()
+        return _repaired(reading, text)
+
+    def _with_options(self, reading: Reading, row: Row, text: str, options: Options) -> str:
+        """Returns the question with its options, and makes the right one's letter the answer."""
+        assert self.columns.options
+        in_template = self.columns.options.names[0] in placeholders(self.columns.template)
+        listed = None if in_template else options.places_in(text)
+        value = value_at(row, self.columns.answer)
+        chosen = chosen_options(value, options, self.answer_kind) if self.answer_kind else []
+        letters = ", ".join(sorted(LETTERS[listed[place] if listed else place] for place in chosen)) or None
+        if not listed or letters != reading.answer:
+            reading.extras += ("options counted from 1" if self.answer_kind == "index_from_1" else "options",)
+        reading.answer = letters
+        return text if listed or in_template else f"{text.rstrip()}\n{options.lines()}"
+
+    def _add_surroundings(self, reading: Reading, row: Row) -> None:
+        """Adds the earlier turns, the system prompt, the tools and the prefill that columns of their own hold."""
+        columns = self.columns
+        if not is_empty(history := decoded(value_at(row, columns.history))):
+            messages = as_messages(reading.content)
+            start = int(messages[0]["role"] == "system")
+            reading.content = [*messages[:start], *read_history(history), *messages[start:]]
+            reading.extras += ("earlier turns",)
+        messages = as_messages(reading.content)
+        own = messages[0]["content"] if messages[0]["role"] == "system" else None
+        if system := _new_text(reading, row, columns.system, own or ""):
+            text = _repaired(reading, "\n\n".join(filter(None, [system, own])))
+            reading.content = [{"role": "system", "content": text}, *messages[own is not None :]]
+        if not is_empty(tools := decoded(value_at(row, columns.tools))):
+            reading.tools = read_tools(tools)
+            reading.extras += ("tools",)
+        if (prefill := _new_text(reading, row, columns.prefill, "")) and prefill != reading.prefill:
+            reading.prefill += prefill
+
+    def _answers_with_options(self, table: Table) -> Iterator[tuple[Any, Options]]:
+        for row in table:
+            with suppress(Unusable):
+                if self.columns.options and (options := self.columns.options.read(row)):
+                    yield value_at(row, self.columns.answer), options
+
+    def _last_replies(self, rows: Sequence[Row]) -> Iterator[tuple[Row, str | None]]:
+        """Yields the assistant messages that end these rows' conversations, each with its gold answer."""
+        hiding = replace(self, last_reply="reference")
+        for row in rows:
+            with suppress(Unusable):
+                if (reading := hiding.read(row, 0)).hides_a_reply:
+                    yield read_messages(value_at(row, self.columns.prompt))[-1], reading.answer
+
+    def _no_prompt(self) -> Unusable:
+        place = self.columns.prompt or self.columns.template
+        return Unusable(f"no text or messages in '{place}' (see data.prompt_column)")
+
+
+def _new_text(reading: Reading, row: Row, column: str | None, known: str) -> str:
+    """Returns the column's text, unless `known` has it already."""
+    if column is None or is_empty(value := value_at(row, column)):
+        return ""
+    text = plain_text(value)
+    if text.strip() == known.strip() or (len(text) >= _SHORTEST_QUOTE and text.strip() in known):
+        return ""
+    reading.extras += (f"the column '{column}'",)
+    return text
+
+
+def _repaired(reading: Reading, text: str) -> str:
+    if (repaired := with_backslashes(text)) != text:
+        reading.extras += ("restored backslashes",)
+    return repaired
+
+
+def _was_plain(value: Any, messages: Messages) -> bool:
+    """Whether a conversation needed no more than JSON's decoding and its text parts joined."""
+    if isinstance(value, str) and not value.startswith('[{"') and not value.startswith("[{ "):
+        return False
+    last_asked = max((i for i, message in enumerate(messages) if message["role"] != "assistant"), default=-1)
+    pairs = list(zip(decoded(value), messages, strict=True))[: last_asked + 1]
+    return all(old.get("content") is not None and old | {"content": new["content"]} == new for old, new in pairs)
