@@ -26,7 +26,7 @@ from reward_models.reasoning import outside_reasoning
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
     ranks, folder = planned_ranks(launch, processes, gpu_gib), RunFolder(recipe.run.dir)
     past = Past.of(folder)
-    job = prepare_job(recipe, revisions=past.revisions, trained=past.trained)
+    job = prepare_job(recipe, **vars(past))
     choose_learner(recipe, ranks)
     backend = choose_backend(recipe, job.model, ranks)
     check_same_run(folder, job)

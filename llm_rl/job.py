@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 
 Rows = Iterable[Mapping[str, Any]]
 
-READER_KEY = "the data reader"
-"""In the identity of a run, unless it was started by a release that read only a row's prompt and answer."""
+BACKSLASHES_KEY = "restoring backslashes"
+"""In a run's identity. It is absent where the release that last trained read only a row's prompt and answer."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Job:
             "model.lora": recipe.model.lora and recipe.model.lora.model_dump(),
             "run.seed": recipe.run.seed,
             "the training data": _fingerprint(self.train),
-            READER_KEY: 2,
+            BACKSLASHES_KEY: all(problems.restores_backslashes for problems in self.train),
             **{f"data.{key}": getattr(recipe.data, key) for key in ("system_prompt", "chat_template")},
             "data.chat_template_args": repr(sorted(recipe.data.chat_template_args.items())),
             "algorithm.loss.type": recipe.algorithm.loss.type,
@@ -125,11 +125,12 @@ def prepare_job(
     model: ModelDescription | None = None,
     revisions: Mapping[str, str] | None = None,
     trained: Collection[int] = (),
+    restores_backslashes: bool = True,
 ) -> Job:
     """A job that only evaluates reads the training data only to hold a share of it out.
 
     `model` stands for the recipe's, and `revisions` pins that to commits on the hub. `trained` has the `keys` of
-    prompts that have been trained on already.
+    prompts that have been trained on already. A run that began without `restores_backslashes` goes on so.
     """
     data = recipe.data
     if trains and dataset is None and not data.train:
@@ -154,6 +155,7 @@ def prepare_job(
     renderer, room, longest = Renderer(data, model.tokenizer), room_for_prompt(recipe, model), 0
     for side in (train, held_out):
         for index, problems in enumerate(side):
+            problems = replace(problems, restores_backslashes=restores_backslashes)
             side[index], length = renderer.within(problems, room)
             report_source(side[index], built)
             longest = max(longest, length)

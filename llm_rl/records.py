@@ -32,6 +32,8 @@ class Prompt:
     """The opening of the reply, which the model continues."""
     prefill_tokens: int = 0
     """How many of the last `token_ids` are the prefill's."""
+    was_text: bool = False
+    """Whether the dataset gave it as text, even if a system prompt's column has made messages of it."""
     rewards: tuple[str, ...] | None = None
     """The names of those that its source lists, or None for all."""
     keys: tuple[int, ...] = ()

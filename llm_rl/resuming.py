@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from llm_rl.data.sheets import TOTALS
 from llm_rl.errors import InputError
-from llm_rl.job import READER_KEY, Job
+from llm_rl.job import BACKSLASHES_KEY, Job
 from llm_rl.learner.schedule import learning_rate
 from llm_rl.rewards.scope import unchecked_rows
 from llm_rl.runs.checkpoints import Progress
@@ -22,16 +22,19 @@ _LENGTH = ("run.steps", "data.passes")
 
 @dataclass(frozen=True)
 class Past:
-    """What a job must know of its run before it reads the model and the data."""
+    """What a job must know of its run before it reads the model and the data: arguments of `prepare_job`."""
 
     revisions: dict[str, str] = field(default_factory=dict)
     trained: set[int] = field(default_factory=set)
+    restores_backslashes: bool = True
 
     @classmethod
     def of(cls, folder: RunFolder) -> "Past":
         if not (folder.holds_a_run() and folder.checkpoint_steps()):
             return cls()
-        return cls(pinned_revisions(folder.start()), trained_keys(folder))
+        return cls(
+            pinned_revisions(folder.start()), trained_keys(folder), folder.identity().get(BACKSLASHES_KEY, False)
+        )
 
 
 def check_same_run(folder: RunFolder, job: Job) -> None:
@@ -39,15 +42,18 @@ def check_same_run(folder: RunFolder, job: Job) -> None:
     if not folder.has_work_to_lose():
         return
     before, now = folder.identity(), job.identity()
-    if READER_KEY not in before:
+    if BACKSLASHES_KEY not in before:
         _check_read_as_before(folder, job, before["the training data"] == now["the training data"])
     # A key that only one side has was recorded by another release.
     found = [
         f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
     ]
     if details := "; ".join(filter(None, [start_difference(folder, job.model), *found])):
+        is_older = BACKSLASHES_KEY not in before and before["the training data"] != now["the training data"]
+        hint = " If nothing changed, this release reads other columns: finish the run with the one that started it."
         raise InputError(
             f"{folder.path} holds another run: {details}. Set run.dir to a new folder, or undo the change to resume."
+            + (hint if is_older else "")
         )
 
 

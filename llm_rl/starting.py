@@ -38,7 +38,7 @@ def run_recipe(
     """Starts the run, or resumes it from its newest whole checkpoint."""
     ranks, folder = Ranks.join(), RunFolder(recipe.run.dir)
     past = ranks.on_main(lambda: Past.of(folder))
-    job = prepare_job(recipe, rewards, dataset, eval_dataset, revisions=past.revisions, trained=past.trained)
+    job = prepare_job(recipe, rewards, dataset, eval_dataset, **vars(past))
     with ExitStack() as stack:
         stack.callback(folder.release)
         _run(job, ranks, folder, stack)

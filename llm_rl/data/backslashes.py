@@ -2,6 +2,8 @@ r"""Restoring LaTeX commands whose backslash was read as an escape, as when \fra
 
 import re
 
+from llm_rl.records import Messages
+
 _ESCAPES = {"\a": r"\a", "\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t", "\v": r"\v"}
 _ANYWHERE = (
     r"[\a\x08](?=[a-z]{2})"
@@ -19,6 +21,13 @@ _IN_MATHS = (
 _SUSPECT = re.compile(f"{_ANYWHERE}|{_IN_MATHS}")
 _CONTROL = re.compile(r"[\a-\r]")
 _PIECE = re.compile(rf"(?P<sure>{_ANYWHERE})|(?P<doubtful>{_IN_MATHS})|(?P<fence>(?<!\\)\$\$?|\\[][()])")
+
+
+def prompt_with_backslashes(content: str | Messages) -> str | Messages:
+    """As `with_backslashes`, for a text or a conversation. What a tool returned stays as it is."""
+    if isinstance(content, str):
+        return with_backslashes(content)
+    return [m if m["role"] == "tool" else m | {"content": with_backslashes(m["content"])} for m in content]
 
 
 def with_backslashes(text: str) -> str:

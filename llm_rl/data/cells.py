@@ -2,10 +2,13 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from llm_rl.records import Row
 
@@ -35,6 +38,8 @@ def value_at(row: Row, column: str | None) -> Any:
 
 def decoded(value: Any) -> Any:
     """Returns the list or mapping that a text spells as JSON, Python or numpy print it. Other values are unchanged."""
+    if isinstance(value, tuple | np.ndarray):  # in rows passed from Python
+        return value.tolist() if isinstance(value, np.ndarray) else list(value)
     if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
         return value
     with suppress(ValueError, RecursionError):
@@ -50,7 +55,13 @@ def decoded(value: Any) -> Any:
 
 def is_empty(value: Any) -> bool:
     """Whether a cell holds nothing. pandas writes a missing value as NaN."""
-    return not value.strip() if isinstance(value, str) else value is None or value != value or value in ([], {})
+    if isinstance(value, str):
+        return not value.strip()
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, list | dict) and not value)
+    )
 
 
 def is_text(value: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 from llm_rl.config import Layout
 from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
-from llm_rl.data.option_answers import is_letter
-from llm_rl.data.options import OptionColumns, option_columns
+from llm_rl.data.option_answers import is_letter, ways_to_read
+from llm_rl.data.options import OptionColumns, option_columns, split_lettered
 from llm_rl.errors import InputError
 from llm_rl.records import Row
 from reward_models.math_answers import GOLD_COLUMNS
@@ -38,6 +38,7 @@ _PASSAGE_NAMES = (
 )  # fmt: skip
 _SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 _PREFILL_NAMES = ("prefill", "assistant_prefill", "response_prefix")
+_DOUBTFUL_NAME = re.compile(r"(?:answer|sol|op|)_?[a01]")
 _AGREEMENT = 0.8
 
 
@@ -188,25 +189,42 @@ def _find_prompt(finder: _Finder, layout: Layout) -> str | None:
 def _find_options(finder: _Finder, layout: Layout, shown: Sequence[str]) -> OptionColumns | None:
     chosen = [canonical(layout.answer_column)] if layout.answer_column else [*ANSWER_NAMES, *_RIGHT_OPTION_NAMES]
     answers = [name for name in finder.present(chosen) if finder.values(name)]
+    empty = []
     for candidate in option_columns(finder.names, next(iter(answers), None)):
-        first = candidate.names[0]
+        values = finder.values(candidate.names[-1 if candidate.form == "right answer first" else 0])
         if set(candidate.names) & set(shown):  # the template lays them out, unless they are a whole list
-            if candidate.form != "one column" or all(isinstance(decoded(v), str) for v in finder.values(first)):
+            if candidate.form != "one column" or all(isinstance(decoded(value), str) for value in values):
                 return None
         elif shown and "prompt" not in shown:
             continue
-        if len(first.strip()) == 1 and not any(_names_a_column(finder, name, candidate) for name in answers):
-            continue  # columns named a and b may be the numbers of a sum
-        filled = [row for row in finder.sample if not is_empty(decoded(value_at(row, candidate.names[-1])))]
-        if not filled or any(_tried(candidate.read, row) for row in filled):
+        if not values:
+            empty.append(candidate)
+        elif _holds_options(finder, candidate, answers):
             return candidate
-    return None
+    # Rows outside the sample may have options.
+    return next((candidate for candidate in empty if not _DOUBTFUL_NAME.fullmatch(canonical(candidate.names[0]))), None)
 
 
-def _names_a_column(finder: _Finder, answer: str, options: OptionColumns) -> bool:
-    """Whether the answers choose among columns A, B, C and so on. In lower case, only letters count as a choice."""
-    values = finder.values(answer)
-    return (options.names[0] == "A" and len(options.names) > 2) or sum(map(is_letter, values)) > len(values) / 2
+def _holds_options(finder: _Finder, candidate: OptionColumns, answers: Sequence[str]) -> bool:
+    """Where the name or the form leaves doubt, the answers must choose among them."""
+    rows = [(row, options) for row in finder.sample if (options := _tried(candidate.read, row))]
+    if not rows or candidate.form == "right answer first":
+        return bool(rows)
+    name = canonical(candidate.names[0])
+    is_prose = candidate.form == "one column" and all(
+        isinstance(text := decoded(value), str) and not split_lettered(text)
+        for value in finder.values(candidate.names[0])
+    )
+    if not (is_prose or _DOUBTFUL_NAME.fullmatch(name)):
+        return True
+    if not answers:
+        return name == "a" and len(candidate.names) > 2
+    # answer_1 and answer_2 may be spellings of the answer, which would match it as text.
+    ignored = {"text"} if name.startswith(("answer", "sol")) else set()
+    if name == "a" and len(candidate.names) == 2:  # or the two numbers of a sum
+        ignored = {"text", "index_from_0", "index_from_1"}
+    fits = (sum(bool(ways_to_read(value_at(row, n), options) - ignored) for row, options in rows) for n in answers)
+    return max(fits) > len(rows) / 2
 
 
 def _find_answer(

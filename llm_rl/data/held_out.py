@@ -56,7 +56,7 @@ def evaluation_set(
         chosen = chosen[np.arange(limit) * len(chosen) // limit]
     starts = np.cumsum([0, *map(len, sources)])
     owners = np.searchsorted(starts, chosen, side="right") - 1
-    prompts = [sources[owner][index - starts[owner]] for owner, index in zip(owners, chosen, strict=True)]
+    prompts = [sources[owner][index - starts[owner]] for owner, index in zip(owners.tolist(), chosen, strict=True)]
     return EvaluationSet(prompts, is_held_out, note, overlap)
 
 

@@ -8,8 +8,10 @@ from llm_rl.config import LastReply
 from llm_rl.records import Row
 from reward_models.reasoning import outside_reasoning
 
-_FINAL_ANSWER = re.compile(r"\\boxed\{[^{}]*[{}]|####\s*\S|</answer>|\banswer(?: is:?|:)\s*[^\s:$\\<(]", re.IGNORECASE)
-_OPEN_ENDING = re.compile(r"(?:[:,=({\[]|<\w+>|\b(?:is|are|the|equals|that))\s*\Z")
+_FINAL_ANSWER = re.compile(r"\\boxed\{[^{}]+[{}]|####\s*\S|</answer>|\banswer(?: is:?|:)\s*[^\s:$\\<(]", re.IGNORECASE)
+_OPEN_ENDING = re.compile(
+    r"(?:[:,=({\[]|<(?:think\w*|reasoning|thought|answer|solution|code)>|\b(?:is|are|the|equals|that))\s*\Z"
+)
 _MOST = 0.8
 
 
@@ -18,11 +20,17 @@ def kind_of_reply(message: Row, gold: str | None) -> LastReply | None:
     text = message["content"]
     if message.get("tool_calls") or not text.strip() or _FINAL_ANSWER.search(text):
         return "reference"
-    if _OPEN_ENDING.search(text[-100:]) or text.count("```") % 2:
-        return "prefill"
+    is_open = bool(_OPEN_ENDING.search(text[-100:]) or text.count("```") % 2 or outside_reasoning(text)[1])
     if gold and _states(text, gold):
-        return "reference"
-    return "prefill" if outside_reasoning(text)[1] else None
+        return None if is_open else "reference"
+    return "prefill" if is_open else None
+
+
+def common_prefill(replies: Sequence[tuple[Row, str | None]]) -> str | None:
+    """Takes last replies with their gold answers. One text for problems with different answers cannot be finished."""
+    texts, golds = {message["content"] for message, _ in replies}, {gold for _, gold in replies}
+    is_common = len(texts) == 1 and len(golds) > 1 and kind_of_reply(replies[0][0], None) != "reference"
+    return texts.pop() if is_common else None
 
 
 def kind_of_replies(replies: Sequence[tuple[Row, str | None]], in_transcripts: bool) -> LastReply | None:
@@ -31,12 +39,10 @@ def kind_of_replies(replies: Sequence[tuple[Row, str | None]], in_transcripts: b
     `in_transcripts` says that the column's name, such as `messages`, is one for whole conversations.
     """
     kinds = Counter(kind_of_reply(*pair) for pair in replies)
-    texts, golds = {message["content"] for message, _ in replies}, {gold for _, gold in replies}
-    if len(texts) == 1 and len(golds) > 1 and not kinds["reference"]:
-        return "prefill"  # one text cannot answer all these problems
+    has_gold = any(gold for _, gold in replies)
     if kinds["reference"] > max(kinds[None], _MOST * (kinds["reference"] + kinds["prefill"])):
         return "reference"  # the others are wrong, cut off or worded otherwise
-    if in_transcripts and kinds["prefill"] <= (1 - _MOST) * len(replies) and (golds <= {None} or kinds["reference"]):
+    if in_transcripts and kinds["prefill"] <= (1 - _MOST) * len(replies) and (kinds["reference"] or not has_gold):
         return "reference"
     return None
 

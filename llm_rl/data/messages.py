@@ -22,7 +22,7 @@ def is_conversation(value: Any) -> bool:
     """Whether the value is a list, or the text of a list of messages, however damaged."""
     if isinstance(value, str):
         return bool(_SAVED_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value))
-    return isinstance(value, list)
+    return isinstance(decoded(value), list)
 
 
 def read_messages(value: Any) -> Messages:

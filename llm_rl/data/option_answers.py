@@ -23,7 +23,13 @@ _NEARLY_ALL = 0.9
 
 
 def is_letter(value: Any) -> bool:
-    return isinstance(value, str) and bool(label := _LABEL.fullmatch(value.strip())) and label[1].isalpha()
+    label = _LABEL.fullmatch(value.strip()) if isinstance(value, str) else None
+    return label is not None and label[1].isalpha()
+
+
+def ways_to_read(answer: Any, options: Options) -> set[Kind]:
+    """Returns the ways of reading the answer under which it names one of the options."""
+    return {kind for kind in _KINDS if _places(answer, options, kind)}
 
 
 def chosen_options(answer: Any, options: Options, kind: Kind) -> list[int]:

@@ -59,12 +59,11 @@ class OptionColumns:
         wrong = [text for value in wrong for text in (value if isinstance(value, list) else [value])]
         if not (wrong := [text for text in wrong if not is_empty(text)]):
             return None
-        # The same order on every run, which does not give the right answer away.
-        seed = ascii(sorted(row.items(), key=lambda item: item[0]))
-        texts = sorted([values[0], *wrong], key=lambda text: hashlib.sha256(f"{text!a}{seed}".encode()).digest())
         if is_empty(values[0]):
             raise Unusable("wrong answers but no right one")
-        return _options(texts)
+        # The order is the same on every run, and does not depend on which option is right.
+        seed = sorted(map(ascii, texts := [values[0], *wrong]))
+        return _options(sorted(texts, key=lambda text: hashlib.sha256(f"{text!a}{seed}".encode()).digest()))
 
 
 def option_columns(names: Sequence[str], answer: str | None) -> list[OptionColumns]:
@@ -119,6 +118,8 @@ def _from_cell(cell: Any) -> Options | None:
         if separator is None or text[0] in "[{":
             raise Unusable(_UNREADABLE)
         return _options(text.split(separator))
+    if isinstance(value, dict):
+        value = {str(key): decoded(inner) if key in ("text", "label") else inner for key, inner in value.items()}
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC, CommonsenseQA
         return _options(value["text"], value.get("label"))
     if isinstance(value, dict) and all(re.fullmatch(r"\(?(?:[A-Za-z]|\d\d?)[).]?", key) for key in value):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from llm_rl.config import DataConfig, Layout, Source
+from llm_rl.data.backslashes import prompt_with_backslashes, with_backslashes
 from llm_rl.data.cells import Unusable, canonical, is_empty
 from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, GoldReader, find_columns
 from llm_rl.data.repeats import problem_keys, repeat_key, whole_key
@@ -47,6 +48,9 @@ class Problems:
     extras: dict[str, int] = field(default_factory=dict)
     """How many rows had each of `Reading.extras`."""
     hidden_replies: int = 0
+    lost_backslashes: list[int] = field(default_factory=list)
+    """The numbers of the rows whose prompts have lost some."""
+    restores_backslashes: bool = True
     unused_columns: tuple[str, ...] = ()
     weight: float | None = None
     rewards: tuple[str, ...] | None = None
@@ -60,6 +64,9 @@ class Problems:
         entry = self.entries[index]
         row, number = self.table[int(entry["row"])], int(entry["row"]) + 1
         reading = self.reader.read(row, number)
+        if self.restores_backslashes:  # only now, so that the problem keeps the key that stored runs know it by
+            reading.content = prompt_with_backslashes(reading.content)
+            reading.prefill = with_backslashes(reading.prefill)
         return Prompt(
             reading.content,
             [],
@@ -68,6 +75,7 @@ class Problems:
             f"{self.table.name}, row {number}",
             tools=reading.tools,
             prefill=reading.prefill,
+            was_text=reading.was_text,
             rewards=self.rewards,
             keys=tuple(dict.fromkeys([int(entry["key"]), int(entry["whole"])])),
         )
@@ -100,6 +108,9 @@ class Problems:
             log.info("%s: rows were read with %s.", name, counts)
         if self.hidden_replies:
             log.info("%s: %d rows end with a reply, which the model will not see.", name, self.hidden_replies)
+        if self.lost_backslashes and self.restores_backslashes:
+            rows = name_rows(self.lost_backslashes)
+            log.warning("%s: restored LaTeX backslashes that had become control characters: %s.", name, rows)
         if unused := [column for column in self.unused_columns if column not in read_by_rewards]:
             log.warning(
                 "%s: unused columns: %s. To show one to the model, name it in data.template.",
@@ -146,7 +157,7 @@ def scan(
     shapes: dict[tuple[tuple[str, ...], bool], int] = {}
     dropped: dict[str, list[int]] = defaultdict(list)
     extras: Counter[str] = Counter()
-    hidden_replies = 0
+    hidden_replies, lost_backslashes = 0, []
     for index, row in enumerate(table):
         digest.update(ascii(row).encode())
         if still_empty:
@@ -166,6 +177,8 @@ def scan(
         if reading.extras:
             extras.update(dict.fromkeys(reading.extras, 1))
         hidden_replies += reading.hides_a_reply
+        if prompt_with_backslashes(content) != content:
+            lost_backslashes.append(index + 1)
         question = repeat_key(content)
         whole = whole_key(question, content, reading.tools, reading.prefill)
         has_gold = reading.answer is not None
@@ -178,6 +191,7 @@ def scan(
     return replace(
         problems,
         shapes=[problems[index] for index in shapes.values()],
+        lost_backslashes=lost_backslashes,
         unused_columns=tuple(name for name in unused if name not in still_empty),
     )
 

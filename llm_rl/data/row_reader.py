@@ -8,10 +8,9 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from llm_rl.config import LastReply, Layout
-from llm_rl.data.backslashes import with_backslashes
 from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
 from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text
-from llm_rl.data.last_reply import kind_of_replies, kind_of_reply
+from llm_rl.data.last_reply import common_prefill, kind_of_replies, kind_of_reply
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
 from llm_rl.data.option_answers import Kind, answer_kind, chosen_options
 from llm_rl.data.options import Options
@@ -22,6 +21,10 @@ from reward_models.functions import as_messages
 
 _TRANSCRIPT_NAMES = ("messages", "conversations", "conversation")
 _LIST_OF_TEXTS = re.compile(r"""\[['"]""")
+_COUNTED_FROM: dict[Kind | None, str] = {
+    "index_from_0": "options counted from 0",
+    "index_from_1": "options counted from 1",
+}
 _SHORTEST_QUOTE = 20  # a shorter text may occur in the question by chance
 
 
@@ -31,6 +34,7 @@ class Reading:
     answer: str | None = None
     tools: list[Row] | None = None
     prefill: str = ""
+    was_text: bool = True
     hides_a_reply: bool = False
     extras: tuple[str, ...] = ()
     """What it took beyond the prompt's and the answer's own values, in words for a message. Stored runs hold them."""
@@ -45,6 +49,7 @@ class RowReader:
     """How answers name their options. None if that is unclear and no reward needs to know."""
     last_reply: LastReply | None = None
     """None where each row must show it."""
+    known_prefill: str | None = None
 
     @classmethod
     def of(
@@ -69,7 +74,10 @@ class RowReader:
                     raise
         if columns.prompt and not reader.last_reply:
             in_transcripts = canonical(columns.prompt) in _TRANSCRIPT_NAMES
-            reader = replace(reader, last_reply=kind_of_replies(list(reader._last_replies(sample)), in_transcripts))
+            replies = list(reader._last_replies(sample))
+            if prefill := common_prefill(replies):
+                return replace(reader, known_prefill=prefill)
+            reader = replace(reader, last_reply=kind_of_replies(replies, in_transcripts))
         return reader
 
     def read(self, row: Row, number: int) -> Reading:
@@ -89,6 +97,7 @@ class RowReader:
     def _read_prompt(self, reading: Reading, value: Any) -> None:
         if is_conversation(value):
             reading.content = read_messages(value)
+            reading.was_text = False
             if not _was_plain(value, reading.content):
                 reading.extras += ("converted messages",)
         elif is_text(value) and value.strip():
@@ -114,14 +123,12 @@ class RowReader:
         asked = max(i for i, role in enumerate(roles) if role == "user") if "user" in roles else -1
         if not messages[asked]["content"].strip():
             raise self._no_prompt()
-        for index, message in enumerate(messages):
-            if message is messages[asked]:
-                message["content"] = self._whole_question(reading, row, message["content"])
-            elif roles[index] != "tool":
-                message["content"] = _repaired(reading, message["content"])
+        messages[asked]["content"] = self._whole_question(reading, row, messages[asked]["content"])
         if not replies:
             return
         kind = "reference" if len(replies) > 1 else self.last_reply or kind_of_reply(replies[0], reading.answer)
+        if len(replies) == 1 and replies[0]["content"] == self.known_prefill:
+            kind = "prefill"
         if kind is None:
             raise InputError(
                 f"{self.source}, row {number}, ends with an assistant message: {replies[0]['content'][-60:]!r}. "
@@ -130,7 +137,7 @@ class RowReader:
             )
         reading.hides_a_reply = kind == "reference"
         if kind == "prefill":
-            reading.prefill = _repaired(reading, replies[0]["content"])
+            reading.prefill = replies[0]["content"]
             reading.extras += ("prefills",)
 
     def _whole_question(self, reading: Reading, row: Row, text: str) -> str:
@@ -151,7 +158,7 @@ class RowReader:
             text = PLACEHOLDER.sub(lambda m: str(values[m["name"]]) if m["name"] else m[0], columns.template)
             if not (is_text(text) and text.strip()):
                 raise self._no_prompt()
-        return _repaired(reading, text)
+        return text
 
     def _with_options(self, reading: Reading, row: Row, text: str, options: Options) -> str:
         """Returns the question with its options, and makes the right one's letter the answer."""
@@ -162,7 +169,7 @@ class RowReader:
         chosen = chosen_options(value, options, self.answer_kind) if self.answer_kind else []
         letters = ", ".join(sorted(LETTERS[listed[place] if listed else place] for place in chosen)) or None
         if not listed or letters != reading.answer:
-            reading.extras += ("options counted from 1" if self.answer_kind == "index_from_1" else "options",)
+            reading.extras += (_COUNTED_FROM.get(self.answer_kind, "options"),)
         reading.answer = letters
         return text if listed or in_template else f"{text.rstrip()}\n{options.lines()}"
 
@@ -177,7 +184,7 @@ class RowReader:
         messages = as_messages(reading.content)
         own = messages[0]["content"] if messages[0]["role"] == "system" else None
         if system := _new_text(reading, row, columns.system, own or ""):
-            text = _repaired(reading, "\n\n".join(filter(None, [system, own])))
+            text = "\n\n".join(filter(None, [system, own]))
             reading.content = [{"role": "system", "content": text}, *messages[own is not None :]]
         if not is_empty(tools := decoded(value_at(row, columns.tools))):
             reading.tools = read_tools(tools)
@@ -215,16 +222,12 @@ def _new_text(reading: Reading, row: Row, column: str | None, known: str) -> str
     return text
 
 
-def _repaired(reading: Reading, text: str) -> str:
-    if (repaired := with_backslashes(text)) != text:
-        reading.extras += ("restored backslashes",)
-    return repaired
-
-
 def _was_plain(value: Any, messages: Messages) -> bool:
     """Whether a conversation needed no more than JSON's decoding and its text parts joined."""
     if isinstance(value, str) and not value.startswith('[{"') and not value.startswith("[{ "):
         return False
     last_asked = max((i for i, message in enumerate(messages) if message["role"] != "assistant"), default=-1)
-    pairs = list(zip(decoded(value), messages, strict=True))[: last_asked + 1]
-    return all(old.get("content") is not None and old | {"content": new["content"]} == new for old, new in pairs)
+    pairs = list(zip(decoded(value), messages, strict=True))
+    if any(old.get("content") is None or old["role"] != new["role"] for old, new in pairs):
+        return False
+    return all(old | {"content": new["content"]} == new for old, new in pairs[: last_asked + 1])

@@ -52,7 +52,10 @@ def _sheets(path: Path, chosen: str | None) -> dict[str, Lines]:
             if chosen and chosen not in (names := [sheet.name for sheet in tables]):
                 raise InputError(f"{path} has no sheet '{chosen}'. Set its split to one of: {', '.join(names)}.")
             visible = [sheet.name for sheet in tables if sheet.visible == SheetVisibleEnum.Visible]
-            sheets = {title: _lines(book.get_sheet_by_name(title)) for title in ([chosen] if chosen else visible)}
+            sheets = {
+                title: _lines(book.get_sheet_by_name(title, load_merged_cells=True))
+                for title in ([chosen] if chosen else visible)
+            }
     except (CalamineError, OSError) as error:
         raise InputError(
             f"Cannot read {path}: {briefly(error)}. Save it as an Excel workbook without a password, or as CSV."

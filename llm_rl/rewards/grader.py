@@ -20,7 +20,7 @@ from llm_rl.rewards.retries import Retries
 from llm_rl.rewards.roles import main_reward
 from llm_rl.rewards.time_limits import TimedOut
 from reward_models import StringCheck
-from reward_models.functions import as_messages
+from reward_models.functions import as_messages, text_of
 
 _TRIAL_PROMPTS = 8
 _TRIAL_REPLY = "The answer is 42."
@@ -61,7 +61,7 @@ class Grader:
         for reward in self.rewards:
             if not (prompts := [prompt for prompt in sample if reward.applies_to(prompt)]):
                 continue
-            as_text = [prompt for prompt in prompts if isinstance(prompt.content, str)]
+            as_text = [prompt for prompt in prompts if prompt.was_text or isinstance(prompt.content, str)]
             if isinstance(reward.function, StringCheck):
                 reward.function.check_rows([prompt.columns for prompt in prompts])
             self._call(reward, [self._trial_reply(prompts[0])], state).check_signature()
@@ -160,6 +160,8 @@ class Grader:
         text = f"<think>{reply.text}" if reply.starts_in_reasoning and reward.parses_replies else reply.text
         if reward.name in self._wants_messages:
             content = as_messages(content)
+        elif reply.prompt.was_text and not reward.is_built_in:  # the function is written for the dataset's form
+            content = text_of(content)
         return content, text if isinstance(content, str) else [{"role": "assistant", "content": text}]
 
     def _scored(self, group: Group, replies: list[_Reply]) -> ScoredGroup:

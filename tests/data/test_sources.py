@@ -100,7 +100,11 @@ def test_other_columns_of_a_spreadsheet_are_numbers_where_that_loses_nothing(tmp
         ("a.csv", b"question,answer,answer\na,1,2\n", "two columns named 'answer'"),
         ("a.csv", b"", "has no rows"),
         ("a.parquet", b"text", "Cannot load"),
-        ("a.xlsx", b"PK", "Save it as"),
+        ("a.xlsx", b"PK", "Save it as an Excel workbook"),
+        ("a.xls", b"PK", "Save it as a .jsonl"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0)[:10] + b"\xff" * 20, "damaged or cut off"),
+        ("a.csv.gz", gzip.compress(b"question,answer", mtime=0)[:-9], "damaged or cut off"),
+        ("a.json.gz", b"[]", "damaged or cut off"),
     ],
 )
 def test_a_broken_or_ambiguous_file_names_the_cause(tmp_path, name, content, message):
