@@ -18,9 +18,13 @@ _IN_MATHS = (
     r"|\r(?=(?:ho|angle|m)(?![a-z]))"
     r"|\n(?=(?:eq|abla|otin|leq|geq|mid)(?![a-z]))"
 )
-_SUSPECT = re.compile(f"{_ANYWHERE}|{_IN_MATHS}")
-_CONTROL = re.compile(r"[\a-\r]")
+_SUSPECT = re.compile(r"[\a-\r][a-z]")  # a quick test that most texts fail
 _PIECE = re.compile(rf"(?P<sure>{_ANYWHERE})|(?P<doubtful>{_IN_MATHS})|(?P<fence>(?<!\\)\$\$?|\\[][()])")
+
+
+def has_lost_backslashes(content: str | Messages) -> bool:
+    text = content if isinstance(content, str) else " ".join([message["content"] for message in content])
+    return not text.isprintable() and bool(_SUSPECT.search(text)) and prompt_with_backslashes(content) != content
 
 
 def prompt_with_backslashes(content: str | Messages) -> str | Messages:
@@ -32,7 +36,7 @@ def prompt_with_backslashes(content: str | Messages) -> str | Messages:
 
 def with_backslashes(text: str) -> str:
     """Returns the text with those commands restored. Tabs and line breaks of its own stay."""
-    if not (_CONTROL.search(text) and _SUSPECT.search(text)):
+    if not _SUSPECT.search(text):
         return text
     in_maths = False
 

@@ -38,9 +38,9 @@ def value_at(row: Row, column: str | None) -> Any:
 
 def decoded(value: Any) -> Any:
     """Returns the list or mapping that a text spells as JSON, Python or numpy print it. Other values are unchanged."""
-    if isinstance(value, tuple | np.ndarray):  # in rows passed from Python
-        return value.tolist() if isinstance(value, np.ndarray) else list(value)
-    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+    if not isinstance(value, str):  # rows passed from Python may hold arrays and tuples
+        return value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, tuple) else value
+    if (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(text)

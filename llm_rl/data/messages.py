@@ -6,8 +6,9 @@ from typing import Any
 from llm_rl.data.cells import Unusable, decoded, is_empty, is_text, without_nulls
 from llm_rl.records import Messages, Row
 
+_PLAIN_ROLES = ("system", "user", "assistant", "tool")
 _ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **{role: role for role in _PLAIN_ROLES},
     **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
@@ -22,7 +23,7 @@ def is_conversation(value: Any) -> bool:
     """Whether the value is a list, or the text of a list of messages, however damaged."""
     if isinstance(value, str):
         return bool(_SAVED_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value))
-    return isinstance(decoded(value), list)
+    return isinstance(value, list) or isinstance(decoded(value), list)
 
 
 def read_messages(value: Any) -> Messages:
@@ -60,6 +61,8 @@ def _message(given: Any) -> Row:
     if not isinstance(given, dict):
         raise Unusable("a list that is not one of messages with 'role' and 'content'")
     message = dict(given)
+    if len(message) == 2 and message.get("role") in _PLAIN_ROLES and is_text(message.get("content")):
+        return message  # as nearly all are
     if "role" not in message and "from" in message:
         message = {"role": message.pop("from"), "content": message.pop("value", None), **message}
     role, content = message.get("role"), message.get("content")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from llm_rl.config import DataConfig, Layout, Source
-from llm_rl.data.backslashes import prompt_with_backslashes, with_backslashes
+from llm_rl.data.backslashes import has_lost_backslashes, prompt_with_backslashes, with_backslashes
 from llm_rl.data.cells import Unusable, canonical, is_empty
 from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, GoldReader, find_columns
 from llm_rl.data.repeats import problem_keys, repeat_key, whole_key
@@ -177,7 +177,7 @@ def scan(
         if reading.extras:
             extras.update(dict.fromkeys(reading.extras, 1))
         hidden_replies += reading.hides_a_reply
-        if prompt_with_backslashes(content) != content:
+        if has_lost_backslashes(content):
             lost_backslashes.append(index + 1)
         question = repeat_key(content)
         whole = whole_key(question, content, reading.tools, reading.prefill)
@@ -204,12 +204,14 @@ def name_rows(numbers: list[int]) -> str:
 def _size(reading: Reading) -> int:
     """Returns a bound on the bytes that the row adds to a chat template's own."""
     size = len(reading.prefill.encode())
+    structures = []
     if isinstance(reading.content, str):
-        size, structures = size + len(reading.content.encode()), []
+        size += len(reading.content.encode())
     else:
-        size += sum([len(message["content"].encode()) for message in reading.content])
-        # Such as tool calls and reasoning.
-        structures = [v for m in reading.content for key, v in m.items() if v and key not in ("role", "content")]
+        for message in reading.content:
+            size += len(message["content"].encode())
+            if len(message) > 2:  # such as tool calls and reasoning
+                structures += [value for key, value in message.items() if value and key not in ("role", "content")]
     if structures or reading.tools:  # a template may indent them, and explain their use
         size += len(json.dumps([structures, reading.tools], indent=4, default=str)) + _TOOL_INSTRUCTION_BYTES
     return size

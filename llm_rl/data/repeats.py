@@ -17,6 +17,8 @@ def repeat_key(content: str | Messages) -> int:
 
 def whole_key(question: int, content: str | Messages, tools: list[Row] | None, prefill: str) -> int:
     """Returns `question`, the prompt's `repeat_key`, joined with all else that the model sees. Run folders store it."""
+    if not (tools or prefill) and (isinstance(content, str) or len(content) == 1):
+        return question
     messages = () if isinstance(content, str) else content
     rest = [message["content"] for message in messages if message["role"] == "system"]
     rest += [json.dumps(part, default=str) for message in messages if (part := message.get("tool_calls"))]

@@ -98,7 +98,7 @@ class RowReader:
         if is_conversation(value):
             reading.content = read_messages(value)
             reading.was_text = False
-            if not _was_plain(value, reading.content):
+            if not (isinstance(value, list) and value == reading.content) and not _was_plain(value, reading.content):
                 reading.extras += ("converted messages",)
         elif is_text(value) and value.strip():
             reading.content = value
@@ -119,11 +119,12 @@ class RowReader:
             replies.append(messages.pop())
         if not messages:
             raise self._no_prompt()
-        roles = [message["role"] for message in messages]
-        asked = max(i for i, role in enumerate(roles) if role == "user") if "user" in roles else -1
-        if not messages[asked]["content"].strip():
+        asked = messages[-1]
+        if asked["role"] != "user":  # such as a tool's result
+            asked = next((message for message in reversed(messages) if message["role"] == "user"), asked)
+        if not asked["content"].strip():
             raise self._no_prompt()
-        messages[asked]["content"] = self._whole_question(reading, row, messages[asked]["content"])
+        asked["content"] = self._whole_question(reading, row, asked["content"])
         if not replies:
             return
         kind = "reference" if len(replies) > 1 else self.last_reply or kind_of_reply(replies[0], reading.answer)

@@ -13,6 +13,8 @@ from openai.types import FileObject
 from llm_rl.recipe import load_recipe
 from llm_rl.service.guard import MAX_UPLOAD_BYTES
 from llm_rl.service.queue import MAX_UNFINISHED_JOBS
+from tests.data.reading import from_source, pairs
+from tests.data.workbooks import write_workbook
 from tests.launching import running, wait_until
 from tests.service.serving import GRADER, ROWS, TOKEN, method
 
@@ -177,6 +179,13 @@ def test_a_path_that_climbs_out_finds_nothing(service, path):
 def test_a_bad_upload_is_refused(service, name, content):
     with pytest.raises(openai.BadRequestError):
         service.upload(content, name)
+
+
+def test_an_uploaded_workbook_is_kept_as_one(service, tmp_path):
+    book = write_workbook(tmp_path / "a.xlsx", {"a": [["question", "answer"], ["Q?", 7]]})
+    file = service.upload(book.read_bytes(), "Week 3.XLSX")
+    (stored,) = service.folder.rglob(f"{getattr(file, 'id', file)}.*")
+    assert pairs(from_source(stored)) == [("Q?", "7")]
 
 
 @pytest.mark.parametrize(
