@@ -168,7 +168,8 @@ class _Finder:
         ]
         if rivals and required is not False:
             raise InputError(
-                f"{self.source} has several {role} columns that differ: {first}, {', '.join(rivals)}. {fix} one."
+                f"{self.source} has several {role} columns that differ: {first}, {', '.join(rivals)}. {fix} one"
+                + (", or join them in data.template." if role == "prompt" else ".")
             )
         return None if rivals else first
 

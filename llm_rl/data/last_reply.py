@@ -10,7 +10,8 @@ from reward_models.reasoning import outside_reasoning
 
 _FINAL_ANSWER = re.compile(r"\\boxed\{[^{}]+[{}]|####\s*\S|</answer>|\banswer(?: is:?|:)\s*[^\s:$\\<(]", re.IGNORECASE)
 _OPEN_ENDING = re.compile(
-    r"(?:[:,=({\[]|<(?:think\w*|reasoning|thought|answer|solution|code)>|\b(?:is|are|the|equals|that))\s*\Z"
+    r"""(?:[:,=({\[]|: ?"|\b(?:is|are|the|equals|that)"""
+    r"|<(?:think\w*|reasoning|thought|answer|solution|code)>|<think>\s*</think>)\s*\Z"
 )
 _MOST = 0.8
 
@@ -18,6 +19,8 @@ _MOST = 0.8
 def kind_of_reply(message: Row, gold: str | None) -> LastReply | None:
     """Returns what the message is by its own text, or None if that does not show."""
     text = message["content"]
+    if message.get("prefix") or message.get("partial"):  # as some providers' APIs mark one
+        return "prefill"
     if message.get("tool_calls") or not text.strip() or _FINAL_ANSWER.search(text):
         return "reference"
     is_open = bool(_OPEN_ENDING.search(text[-100:]) or text.count("```") % 2 or outside_reasoning(text)[1])

@@ -1,5 +1,6 @@
 """Conversations and tools, from the forms that files hold to the one that chat templates take."""
 
+import json
 import re
 from typing import Any
 
@@ -13,22 +14,27 @@ _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
-_SAVED_AS_TEXT = re.compile(r"""\s*[\[(]\s*\{(?:[^{}]{0,200}?,)??\s*(['"])(?:role|content|from|value)\1\s*:""")
+_SPEAKER = rf"""['"](?:{"|".join(_ROLES)})['"]"""
+_SAVED_AS_TEXT = re.compile(r"""\s*+[\[({][\s\[({]*+['"]""")
 _NAMES_A_SPEAKER = re.compile(
-    rf"""(['"])(?:role|from)\1\s*:\s*['"](?:{"|".join(_ROLES)})['"]|^\W*(?:role|content)['"]""", re.IGNORECASE
+    rf"""['"](?:role|from)['"]\s*+:\s*+{_SPEAKER}|^\s*+\[\s*+(?:[\[(]{_SPEAKER}|\{{\s*+['"](?:role|content)['"])""",
+    re.IGNORECASE,
 )
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether the value is a list, or the text of a list of messages, however damaged."""
+    """Whether the value is a list or mapping, or the text of messages, however damaged."""
     if isinstance(value, str):
         return bool(_SAVED_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value))
-    return isinstance(value, list) or isinstance(decoded(value), list)
+    return isinstance(value, list) or isinstance(decoded(value), list | dict)
 
 
 def read_messages(value: Any) -> Messages:
     """Takes OpenAI's or ShareGPT's messages. Each one that it returns has a `role`, and text as its `content`."""
-    if not isinstance(messages := decoded(value), list):
+    messages = decoded(value)
+    if isinstance(messages, dict):
+        messages = messages["messages"] if messages.keys() == {"messages"} else [messages]
+    if not isinstance(messages, list):
         raise Unusable("a list of messages that was saved as text and is cut off or damaged")
     return [_message(message) for message in messages]
 
@@ -49,7 +55,7 @@ def read_tools(value: Any) -> list[Row]:
     for entry in tools if isinstance(tools, list) else [tools]:
         tool = without_nulls(decoded(entry))
         function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not is_text(function.get("name")):
+        if not isinstance(function, dict) or not _is_named_function(function):
             raise Unusable("tools that are not JSON schemas of named functions")
         function = {key: decoded(inner) if key == "parameters" else inner for key, inner in function.items()}
         function.pop("type", None)
@@ -58,8 +64,10 @@ def read_tools(value: Any) -> list[Row]:
 
 
 def _message(given: Any) -> Row:
+    if isinstance(given, list | tuple) and len(given) == 2 and str(given[0]).lower() in _ROLES:
+        given = {"role": given[0], "content": given[1]}
     if not isinstance(given, dict):
-        raise Unusable("a list that is not one of messages with 'role' and 'content'")
+        raise Unusable("a prompt that is neither text nor messages with 'role' and 'content'")
     message = dict(given)
     if len(message) == 2 and message.get("role") in _PLAIN_ROLES and is_text(message.get("content")):
         return message  # as nearly all are
@@ -67,7 +75,7 @@ def _message(given: Any) -> Row:
         message = {"role": message.pop("from"), "content": message.pop("value", None), **message}
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str):
-        raise Unusable("a list that is not one of messages with 'role' and 'content'")
+        raise Unusable("a prompt that is neither text nor messages with 'role' and 'content'")
     if role == "function_call":  # ShareGPT has the call in place of the text
         message["tool_calls"], content = content, ""
     elif message.get("function_call"):
@@ -75,6 +83,8 @@ def _message(given: Any) -> Row:
     if not is_empty(calls := decoded(message.get("tool_calls"))):
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
+    elif message.get("tool_calls"):  # such as NaN, or the text "[]"
+        message["tool_calls"] = None
     return message | {"role": _ROLES.get(role.lower(), role), "content": _text(content)}
 
 
@@ -83,9 +93,13 @@ def _tool_call(call: Any) -> Row:
     if isinstance(call, dict) and "function" not in call:
         call = {"type": "function", "function": call}
     function = call["function"] if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not is_text(function.get("name")):
+    if not isinstance(function, dict) or not _is_named_function(function):
         raise Unusable("a tool call that names no function")
     return call | {"function": function | {"arguments": decoded(function.get("arguments") or {})}}
+
+
+def _is_named_function(function: Row) -> bool:
+    return isinstance(function.get("name"), str) and is_text(json.dumps(function, ensure_ascii=False, default=str))
 
 
 def _text(content: Any) -> str:

@@ -11,11 +11,16 @@ from llm_rl.config import AnswerKind
 from llm_rl.data.cells import decoded, is_empty
 from llm_rl.data.options import Options, without_mark
 from llm_rl.errors import InputError
+from reward_models import grade
 
 Kind = AnswerKind | Literal["label"]
 
 _KINDS: tuple[Kind, ...] = ("label", "text", "index_from_0", "index_from_1")
-_LABEL = re.compile(r"(?:(?:option|choice|answer)[ _:]*|\\boxed\{)?\(?([a-z]|\d\d?)[).}]?", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(?:(?:the )?(?:correct )?(?:option|choice|answer)(?: is)?[ _:]*|\$?\\(?:boxed|text|textbf)\{)?"
+    r"\(?([a-z]|\d\d?)[).}$]{0,3}",
+    re.IGNORECASE,
+)
 _SEVERAL_LETTERS = re.compile(r"[A-Z](?:[ ,;]{0,2}[A-Z])+")
 _INDEX = re.compile(r"(\d\d?)(?:\.0)?", re.ASCII)
 _ENOUGH_ROWS = 1000
@@ -32,10 +37,18 @@ def ways_to_read(answer: Any, options: Options) -> set[Kind]:
     return {kind for kind in _KINDS if _places(answer, options, kind)}
 
 
-def chosen_options(answer: Any, options: Options, kind: Kind) -> list[int]:
-    """Returns the places of the options that the answer names. A letter or text is taken where `kind` does not fit."""
-    readings = (_places(answer, options, each) for each in (kind, "label", "text"))
-    return next(filter(None, readings), [])
+def chosen_options(answer: Any, gold: str | None, options: Options, kind: Kind) -> list[int]:
+    """Returns the places of the options that the answer names. `gold` is the bare answer in it, if it has one.
+
+    Where `kind` does not fit, it is taken for a letter, for an option's text, or for its value in another spelling.
+    """
+    if (places := _places(answer, options, kind)) or (kind.startswith("index") and _INDEX.fullmatch(str(answer))):
+        return places
+    readings = (_places(value, options, each) for value in (answer, gold) for each in ("label", "text"))
+    if (places := next(filter(None, readings), [])) or gold is None or is_letter(gold):
+        return places
+    equal = [place for place, text in enumerate(options.texts) if grade(f"\\boxed{{{text}}}", gold).reward]
+    return equal if len(equal) == 1 else []
 
 
 def answer_kind(rows: Iterable[tuple[Any, Options]], source: str, column: str) -> Kind:

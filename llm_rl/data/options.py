@@ -19,6 +19,8 @@ _MARKS = [
     for before in (r"(?m:^) {0,8}", r"(?<![^\s,;{])")
     for mark in (r"\(([A-Za-z])\)[.:]?", r"([A-Za-z]) ?\)", r"([A-Za-z])[.:\uff0e\u3001]")
 ]
+_NUMBER_MARK = re.compile(r"(?<!\S)\(?(\d\d?)[).] ")
+_KEY_PREFIX = re.compile(r"^(?:option|choice)[ _]?", re.IGNORECASE)
 _UNREADABLE = "options that are not 2 to 26 texts"
 
 
@@ -112,14 +114,21 @@ def _from_cell(cell: Any) -> Options | None:
     if is_empty(value):
         return None
     if isinstance(value, str):
+        if len(numbered := _NUMBER_MARK.split(value.strip())) > 3 and _counts_up(numbered[1::2]) and not numbered[0]:
+            return _options(numbered[2::2], numbered[1::2])
         if without_mark(text := value.strip(), "A") is not None and (texts := split_lettered(text)):
             return _options(texts)
         separator = next((mark for mark in ("\n", "|", ";", ", ") if mark in text), None)
         if separator is None or text[0] in "[{":
             raise Unusable(_UNREADABLE)
         return _options(text.split(separator))
+    if isinstance(value, list) and all(isinstance(entry, dict) and len(entry) == 1 for entry in value):
+        merged = {key: text for entry in value for key, text in entry.items()}  # as in [{"A": 1}, {"B": 2}]
+        value = merged if len(merged) == len(value) else value
+    elif isinstance(value, list) and all(isinstance(entry, list) and len(entry) == 2 for entry in value):
+        value = {str(label): text for label, text in value}
     if isinstance(value, dict):
-        value = {str(key): decoded(inner) if key in ("text", "label") else inner for key, inner in value.items()}
+        value = {_KEY_PREFIX.sub("", str(k)): decoded(v) if k in ("text", "label") else v for k, v in value.items()}
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC, CommonsenseQA
         return _options(value["text"], value.get("label"))
     if isinstance(value, dict) and all(re.fullmatch(r"\(?(?:[A-Za-z]|\d\d?)[).]?", key) for key in value):
@@ -145,6 +154,10 @@ def _options(values: list[Any], labels: Any = None) -> Options | None:
     while all(bare := [without_mark(text, letter) or "" for text, letter in zip(texts, LETTERS, strict=False)]):
         texts = bare
     return Options(texts, [str(label).upper() for label in labels])
+
+
+def _counts_up(numbers: list[str]) -> bool:
+    return numbers == [str(number) for number in range(1, len(numbers) + 1)]
 
 
 def _squeezed(text: str) -> str:

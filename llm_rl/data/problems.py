@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -22,9 +23,11 @@ from llm_rl.data.templated import looks_templated
 from llm_rl.errors import InputError
 from llm_rl.records import Prompt
 from llm_rl.text import printable
+from reward_models.functions import text_of
 
 log = logging.getLogger(__name__)
 
+_SECOND_LETTER = re.compile(r"\b[Bb]\b", re.ASCII)
 _SAMPLE_ROWS = 50
 _NAMED_ROWS = 5
 _NAMED_COLUMNS = 30
@@ -116,9 +119,19 @@ class Problems:
                 "%s: unused columns: %s. To show one to the model, name it in data.template.",
                 name, printable(", ".join(unused[:_NAMED_COLUMNS])) + (", ..." if unused[_NAMED_COLUMNS:] else ""),
             )  # fmt: skip
+        if self._lacks_options():
+            log.warning(
+                "%s: the answers are letters, but the prompts list no options. Put those in a column named options.",
+                name,
+            )
         distinct = len(np.unique(self.entries["whole"]))
         if distinct < len(self):
             log.warning("%s repeats prompts: its %d rows hold %d distinct ones.", name, len(self), distinct)
+
+    def _lacks_options(self) -> bool:
+        sample = [self[index] for index in range(0, len(self), len(self) // _SAMPLE_ROWS + 1)]
+        bare = [p for p in sample if p.answer in tuple("ABCDE") and not _SECOND_LETTER.search(text_of(p.content))]
+        return len(bare) > len(sample) / 2
 
 
 def load_problems(

@@ -15,6 +15,7 @@ from llm_rl.data.messages import is_conversation, read_history, read_messages, r
 from llm_rl.data.option_answers import Kind, answer_kind, chosen_options
 from llm_rl.data.options import Options
 from llm_rl.data.sources import Table
+from llm_rl.data.templated import looks_templated
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Row
 from reward_models.functions import as_messages
@@ -145,11 +146,14 @@ class RowReader:
         """Returns the question with its passage, input and options, in the template."""
         columns = self.columns
         options = columns.options.read(row) if columns.options else None
+        own = text
         if columns.passages or columns.input:
             before = [_new_text(reading, row, name, text) for name in columns.passages]
             text = "\n\n".join(filter(None, [*before, text, _new_text(reading, row, columns.input, text)]))
         if options:
             text = self._with_options(reading, row, text, options)
+        if text != own and looks_templated(own):
+            raise Unusable("a passage or options beside a prompt that has a chat template's marks in it")
         if columns.template is not None:
             values = {name: value_at(row, name) for name in placeholders(columns.template)} | {"prompt": text}
             if options and columns.options and columns.options.form == "one column":
@@ -167,7 +171,7 @@ class RowReader:
         in_template = self.columns.options.names[0] in placeholders(self.columns.template)
         listed = None if in_template else options.places_in(text)
         value = value_at(row, self.columns.answer)
-        chosen = chosen_options(value, options, self.answer_kind) if self.answer_kind else []
+        chosen = chosen_options(value, reading.answer, options, self.answer_kind) if self.answer_kind else []
         letters = ", ".join(sorted(LETTERS[listed[place] if listed else place] for place in chosen)) or None
         if not listed or letters != reading.answer:
             reading.extras += (_COUNTED_FROM.get(self.answer_kind, "options"),)
@@ -227,8 +231,10 @@ def _was_plain(value: Any, messages: Messages) -> bool:
     """Whether a conversation needed no more than JSON's decoding and its text parts joined."""
     if isinstance(value, str) and not value.startswith('[{"') and not value.startswith("[{ "):
         return False
+    if not isinstance(given := decoded(value), list) or not all(isinstance(old, dict) for old in given):
+        return False
     last_asked = max((i for i, message in enumerate(messages) if message["role"] != "assistant"), default=-1)
-    pairs = list(zip(decoded(value), messages, strict=True))
+    pairs = list(zip(given, messages, strict=True))
     if any(old.get("content") is None or old["role"] != new["role"] for old, new in pairs):
         return False
     return all(old | {"content": new["content"]} == new for old, new in pairs[: last_asked + 1])

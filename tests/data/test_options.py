@@ -39,6 +39,9 @@ LABELLED = [{"label": letter, "text": text} for letter, text in zip("ABC", TEXTS
         pytest.param({"A": "oak", "B": "pear", "C": "iron", "D": None, "answer": "B"}, id="C-Eval"),
         pytest.param({"Option 1": "oak", "Option 2": "pear", "Option 3": "iron", "Correct": "pear"}, id="a sheet"),
         pytest.param({"options": TEXTS, "answer": "pear", "label": "B"}, id="the text beside the letter"),
+        pytest.param({"options": [["A", "oak"], ["B", "pear"], ["C", "iron"]], "answer": "So\n#### B"}, id="pairs"),
+        pytest.param({"options": [{"A": "oak"}, {"B": "pear"}, {"C": "iron"}], "answer": "The answer is (B)."}),
+        pytest.param({"options": "1) oak 2) pear 3) iron", "answer": 2}, id="numbered"),
     ],
 )
 def test_options_are_lettered_lines_and_the_answer_is_a_letter(row):
@@ -71,6 +74,15 @@ def test_an_index_that_could_start_anywhere_is_asked_about():
     assert letters(indexed(1, 2), answer_kind="index_from_0") == "BC"
     assert letters(indexed(1, 2), answer_kind="index_from_1") == "AB"
     assert pairs(from_rows(indexed(1), needs_gold=False)) == [(ASKED, None)]
+
+
+def test_an_answer_finds_its_option_in_another_spelling():
+    assert letters(indexed(r"\frac{1}{2}", 1000, r"So \boxed{7}.", choices=["7", "1,000", "0.5"])) == "CBA"
+
+
+def test_letters_without_options_are_warned_of(caplog):
+    from_rows([{"question": "Q?", "alternatives": TEXTS, "answer": "B"}]).report()
+    assert all(words in caplog.text for words in ("unused columns: alternatives", "the prompts list no options"))
 
 
 def test_rows_with_broken_options_or_answers_are_named(caplog):

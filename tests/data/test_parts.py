@@ -40,6 +40,9 @@ CALL_AS_TEXT = {"name": "add", "arguments": '{"a": 1}'}
         ({"messages": repr([ASK, say("assistant", "It's 7.")])}, [ASK]),
         ({"messages": f"[{ASK!r}\n {say('assistant', 'So 7.')!r}]"}, [ASK]),
         ({"messages": json.dumps([ASK, say("assistant", "7")], indent=1)}, [ASK]),
+        ({"prompt": json.dumps({"messages": [ASK, say("assistant", "7")]})}, [ASK]),
+        ({"prompt": "[('user', 'Q?'), ('assistant', '7')]"}, [ASK]),
+        ({"prompt": '{"from": 1, "to": 8}'}, None),
         ({"prompt": "[{1, 2}, {3}] has how many sets?"}, None),
         ({"prompt": [ASK, CALLED | {"content": None}, say("tool", "1")]}, [ASK, CALLED, say("tool", "1")]),
         (
@@ -115,7 +118,7 @@ def ending_with(*replies, column="prompt"):
     ("replies", "prefills"),
     [
         (["Let me see.\n<think>"], None),
-        (["The answer is \\boxed{", "```python\n", "<think>\nFirst"], None),
+        (["The answer is \\boxed{", "```python\n", "<think>\nFirst", '{"answer": "'], None),
         (["Step 1. I read it again."] * 3, None),
         (["It is 1.", "So \\boxed{5}", "#### 3", "I give up."], [""] * 4),
         (["It is 1.<eos>", "Work:"], ["", "Work:"]),

@@ -183,8 +183,8 @@ def test_a_bad_upload_is_refused(service, name, content):
 
 def test_an_uploaded_workbook_is_kept_as_one(service, tmp_path):
     book = write_workbook(tmp_path / "a.xlsx", {"a": [["question", "answer"], ["Q?", 7]]})
-    file = service.upload(book.read_bytes(), "Week 3.XLSX")
-    (stored,) = service.folder.rglob(f"{getattr(file, 'id', file)}.*")
+    file_id = service.upload(book.read_bytes(), "Week 3.XLSX")
+    (stored,) = service.folder.rglob(f"{file_id}.*")
     assert pairs(from_source(stored)) == [("Q?", "7")]
 
 
