@@ -43,7 +43,8 @@ def scored(job, text, position=0):
     return job.grader.score([Group(prompt, [Completion(ids, [], False)], 0)])[0]
 
 
-def test_each_problem_of_a_mixture_is_trained_and_scored_by_its_own_reward(recipe, save, warnings):
+def test_each_problem_of_a_mixture_is_scored_by_its_own_reward(recipe, save, warnings, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     data = f"data={{train: {save('all.jsonl', MATHS + CODE)}, eval: {save('all.jsonl', MATHS + CODE)}}}"
     settings = [data, REWARDS, "run.steps=1", "sampling.prompts_per_step=8", "evaluation.samples=1"]
     assert "main reward: math or passes" in "\n".join(check_recipe(load_recipe(recipe, settings), None, None, None))
@@ -58,6 +59,9 @@ def test_each_problem_of_a_mixture_is_trained_and_scored_by_its_own_reward(recip
     last = result.evaluations[-1]
     assert (last["pass@1"], last["problems"], last["unscored"], last["main_reward"]) == (0.25, 8, 0, "math or passes")
     assert result.comparison["difference"] == 0
+    code_only = f"{{name: {save('c.jsonl', CODE)}, rewards: passes}}"
+    rows = llm_rl.evaluate(result.checkpoint, [str(save("all.jsonl", MATHS + CODE)), code_only]).results
+    assert [(row["score"], row["main_reward"]) for row in rows] == [(0.25, "math or passes"), (1, "passes")]
 
 
 def test_a_source_lists_its_rewards(recipe, save):

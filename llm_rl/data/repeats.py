@@ -42,4 +42,6 @@ def problem_keys(questions: np.ndarray, wholes: np.ndarray, answers: np.ndarray)
 
 
 def _key(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(text.split()).encode(), digest_size=8).digest())
+    # Splitting is the slow part, and most texts have no white space but single spaces.
+    spaced = text.strip() if text.isprintable() and "  " not in text else " ".join(text.split())
+    return int.from_bytes(hashlib.blake2b(spaced.encode(), digest_size=8).digest())

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from llm_rl import InputError
 from llm_rl.data.backslashes import with_backslashes
 from llm_rl.data.held_out import evaluation_set, hold_out
+from llm_rl.data.repeats import repeat_key
 from tests.data.reading import from_rows, from_source, pairs
 
 
@@ -158,6 +159,11 @@ def test_a_system_prompt_that_sets_the_style_does_not_hide_a_training_problem():
     (train,), (held,) = hold_out([styled("Be brief.", "Be kind.")], 0.25)
     assert not {prompt.answer for prompt in train} & {prompt.answer for prompt in held}
     assert not evaluation_set([styled("Be exact.")], [train], (), None).is_held_out
+
+
+@given(st.text("a \t\n\u00a0\u2003\x1c", max_size=8))
+def test_white_space_does_not_change_a_prompts_key(text):
+    assert repeat_key(text) == repeat_key("\n".join(text.split()) + "\n")
 
 
 def test_a_puzzles_target_can_be_shown_where_no_reward_needs_it():
