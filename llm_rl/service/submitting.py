@@ -4,6 +4,7 @@ import json
 import re
 
 from llm_rl.config import Recipe
+from llm_rl.data.gym.source import OFFERED
 from llm_rl.data.sources import benchmark_named
 from llm_rl.recipe import load_recipe, recipe_text
 from llm_rl.records import Row
@@ -46,7 +47,8 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
 
 def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Record:
     targets = [_target(name, host, store) for name in request.targets]
-    files = [name for name in request.data if not (name == "arithmetic" or (name[0] != "-" and benchmark_named(name)))]
+    built_in = {"arithmetic", *OFFERED}
+    files = [name for name in request.data if not (name in built_in or (name[0] != "-" and benchmark_named(name)))]
     sources = [_data(name, "data", store) if name in files else name for name in request.data]
     ids = filter(None, map(job_named, request.targets))
     trained = [store.get("fine_tuning.job", job_id, "targets") for job_id in ids]

@@ -15,6 +15,8 @@ _SYNONYMS = {
     for phrases in (
         ("no solution", "no solutions", "no real solution", "no real solutions", "empty set", "none", r"\emptyset"),
         ("does not exist", "doesn't exist", "dne"),
+        ("yes", "true"),
+        ("no", "false"),
         ("converges", "convergent"),
         ("diverges", "divergent"),
         (r"\infty", r"+\infty", r"+ \infty", "infinite", "infinitely many", "infinitely many solutions"),

@@ -88,7 +88,7 @@ def test_a_bad_source_is_explained(source, message, in_process):
 
 def test_a_missing_extra_is_explained(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("not-installed"))
-    with pytest.raises(InputError, match=r"pip install 'llm-rl\[reasoning-gym\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[reasoning-gym\]'"):
         questions("gcd")
 
 

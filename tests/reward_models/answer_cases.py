@@ -140,6 +140,8 @@ B  |  23  |  Which is prime? A. 21  B. 23  C. 25  D. 27
 G  |  G  |  Pick.\n A. 1\n B. 2\n C. 3\n D. 4\n E. 5\n F. 6\n G. 7
 0.5  |  C  |  Pick. $\textbf{(A)}\ 1\qquad\textbf{(B)}\ 2\qquad\textbf{(C)}\ \frac{1}{2}\qquad\textbf{(D)}\ 4$
 13  |  b  |  Pick. a ) 12 , b ) 13 , c ) 14 , d ) 15 , e ) 16
+\text{Yes}  |  True
+AC  |  A, C  |  Which are odd? A. 1 B. 2 C. 3 D. 4
 A, C  |  AC  |  Which are odd? A. 1 B. 2 C. 3 D. 4
 """)
 

@@ -13,6 +13,8 @@ from openai.types import FileObject
 from llm_rl.recipe import load_recipe
 from llm_rl.service.guard import MAX_UPLOAD_BYTES
 from llm_rl.service.queue import MAX_UNFINISHED_JOBS
+from tests.data.reading import from_source, pairs
+from tests.data.workbooks import write_workbook
 from tests.launching import running, wait_until
 from tests.service.serving import GRADER, ROWS, TOKEN, method
 
@@ -179,6 +181,13 @@ def test_a_bad_upload_is_refused(service, name, content):
         service.upload(content, name)
 
 
+def test_an_uploaded_workbook_is_kept_as_one(service, tmp_path):
+    book = write_workbook(tmp_path / "a.xlsx", {"a": [["question", "answer"], ["Q?", 7]]})
+    file_id = service.upload(book.read_bytes(), "Week 3.XLSX")
+    (stored,) = service.folder.rglob(f"{file_id}.*")
+    assert pairs(from_source(stored)) == [("Q?", "7")]
+
+
 @pytest.mark.parametrize(
     "body", [b"{", b"[]", b"\xff", b"[" * 100_000, b'{"model": "\\ud800"}', b'{"seed": NaN}', b""], ids=range(7)
 )
@@ -249,3 +258,14 @@ def test_by_default_it_is_on_loopback_with_a_kept_token_and_without_torch(tmp_pa
 def test_a_plain_job_gets_settings_for_a_cpu(service, create, overrides, lr):
     recipe = recipe_of(service, create(overrides=overrides))
     assert (recipe.peak_lr, recipe.run.steps, recipe.sampling.max_new_tokens) == (pytest.approx(lr), 40, 128)
+
+
+@pytest.mark.parametrize("name", ["reasoning-gym:codeio", "{name: reasoning-gym:gcd, options: {size: 1000000}}"])
+def test_an_evaluation_cannot_name_a_refused_task_or_options(service, name):
+    assert service.http.post("/v1/evaluations", json={"targets": ["tiny"], "data": [name]}).status_code == 400
+
+
+def test_an_evaluation_can_name_an_offered_task(service):
+    response = service.http.post("/v1/evaluations", json={"targets": ["tiny"], "data": ["reasoning-gym:gcd"]})
+    assert response.status_code == 200
+    service.http.post(f"/v1/evaluations/{response.json()['id']}/cancel").raise_for_status()
