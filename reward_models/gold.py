@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from reward_models import prose
+from reward_models.backslashes import with_backslashes
 from reward_models.equivalence.members import without_domain
 from reward_models.extraction import extract_answer
 from reward_models.notation import MAX_ANSWER_CHARACTERS, is_word, tidy
@@ -26,12 +27,6 @@ _NO_GOLD = re.compile(
     re.IGNORECASE,
 )
 _MAX_GOLD_WORDS = 5
-# A file that did not escape its backslashes has \f, \t and the like as control characters.
-_ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\v": "v"}
-_LOST_BACKSLASH = re.compile(
-    r"[\a\b\f\v](?=[a-z])|\t(?=ext|imes|heta|an(?![a-gi-z])|frac|au\b|riangle|ilde|o\b)|\r(?=ight|floor|ceil|angle|ho\b)"
-    r"|\n(?=eq(?![a-z])|e |otin\b|abla)"
-)
 _DOUBLED_BACKSLASH = re.compile(r"(?<!\\)\\\\(?=[a-zA-Z]{2}|[{}%])")
 _STATED_RESULT = re.compile(r"\b(?:answer|solution|result)(?: is)?:? +(?!is\b)(\S.*)$", re.IGNORECASE)
 
@@ -66,8 +61,7 @@ def gold_answer(value: Any) -> str | None:
 
 
 def _with_backslashes_repaired(text: str) -> str:
-    if not text.isprintable():
-        text = _LOST_BACKSLASH.sub(lambda control: "\\" + _ESCAPES[control[0]], text)
+    text = with_backslashes(text, in_maths="$" not in text)
     # In a matrix, two backslashes end a row.
     if "\\\\" in text and not re.search(r"(?<!\\)\\begin", text):
         text = text.replace("\\\\", "\\") if "\\\\begin" in text else _DOUBLED_BACKSLASH.sub(r"\\", text)

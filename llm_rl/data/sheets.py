@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from llm_rl.data.backslashes import with_backslashes
 from llm_rl.data.cells import Unusable, canonical
 from llm_rl.data.columns import PROMPT_NAMES
 from llm_rl.errors import InputError
 from llm_rl.records import Row
+from reward_models.backslashes import with_backslashes
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl import InputError
-from llm_rl.data.backslashes import with_backslashes
 from llm_rl.data.held_out import evaluation_set, hold_out
 from llm_rl.data.repeats import repeat_key
+from reward_models.backslashes import with_backslashes
 from tests.data.reading import from_rows, from_source, pairs
 
 

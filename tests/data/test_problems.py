@@ -2,6 +2,7 @@ import pytest
 
 from llm_rl import InputError
 from llm_rl.data.held_out import evaluation_set, hold_out
+from reward_models import math_reward
 from tests.data.reading import from_rows, pairs
 
 CHAT = [{"role": "user", "content": "Q?"}]
@@ -99,3 +100,21 @@ def test_repeats_stay_on_one_side_and_are_evaluated_once():
     assert (len(overlapping.prompts), overlapping.is_held_out) == (7, False)
     assert "20 of the 21 problems" in overlapping.note
     assert [prompt.content[0]["content"] for prompt in evaluation_set([others], [problems], (), 7).prompts] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ({"problem": "Halve 8.", "answer": ["4", "4\n"]}, "4", "8"),
+        ({"problem": "Write 61,000 briefly.", "answer": [r"6.1 \times 10^{4}", "6.1e4"]}, "61000", "6.1"),
+        ({"problem": "Solve 3m = 12.", "solution": "The solution is: $m=4$."}, "4", "12"),
+        ({"problem": "Halve 1/3.", "answer": "\frac{1}{6}"}, "1/6", "1/3"),
+        ({"problem": "Double 4 days.", "answer": "8 \text{ days}"}, "8", "8 weeks"),
+        ({"question": "Which is even? A. 3  B. 8  C. 5", "answer": "8", "choice_answer": "B"}, "B", "C"),
+        ({"question": "Which is even?", "options": ["3", "8", "5"], "answer": "B"}, "8", "5"),
+    ],
+)
+def test_the_right_reply_to_a_loaded_row_earns_its_reward(row, right, wrong):
+    ((prompt, answer),) = pairs(from_rows([row]))
+    replies = [rf"\boxed{{{text}}}" for text in (right, wrong)]
+    assert math_reward(replies, prompts=[prompt] * 2, answer=[answer] * 2) == [1, 0]
