@@ -1,5 +1,6 @@
 """Finding a reply's one final answer. The gold answer has no say in this, so that listing guesses cannot pay."""
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -28,8 +29,14 @@ _STATEMENT = re.compile(
 )
 _BARE_NUMBER = re.compile(r"[\s*$]{0,8}-?\d[\d.,/]{0,30}(?![\d.,/]| ?[-+*/=a-z])")
 _GUESS_BEFORE = re.compile(
-    r"(?:\b(?:is|be|either) |^)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?$", re.IGNORECASE
+    r"(?:\b(?:is|be|either) |^|\b[a-z] ?= ?)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?(?:[a-z] ?= ?)?$",
+    re.IGNORECASE,
 )
+_GUESS_AFTER = re.compile(
+    rf"(?:\$|\\[)\]])?[ ,.]*[Oo]r (?:maybe )?(\(?[A-J]\)?(?![\w'])(?! [a-z])|[a-z] ?= ?-?\d\S*|{prose.VALUE.pattern})"
+)
+_AND_ANOTHER = re.compile(r"\W*and\b(?!.*(?:answer|\n|\. ))")
+"""Between the parts of one answer, as in "the least is 2 and the greatest is 7"."""
 _ENDS_IN_A_SUM = re.compile(r"\w ?(?:[-+*/]|\\cdot|\\times) ?\w+ ?=[\s$]*$")
 _NEXT_WORD = re.compile(r"[\s$*]{0,4}(?:\\[)\]])?\s?([a-z]{1,20})")
 
@@ -67,7 +74,7 @@ def _from_text(text: str, truncated: bool, format: Format | None, question: str)
         return Extraction((), "cut off before its answer")
     if any(len(mark.content or "") > MAX_ANSWER_CHARACTERS for mark in marks):
         return Extraction((), "answer too long")
-    filled = [mark for mark in marks if tidy(mark.content or "") and not _is_example(text, mark)]
+    filled = [mark for mark in marks if tidy(mark.content or "") and not _is_only_mentioned(text, mark)]
     start = marks[-1].end if marks else 0
     for statement in deque(_STATEMENT.finditer(text, start), maxlen=4):
         parts = prose.stated(text[statement.end() : statement.end() + prose.WINDOW + 1], truncated)
@@ -116,9 +123,9 @@ def _marks(text: str, truncated: bool) -> Iterator[_Mark]:
         yield _Mark(kind, opening.start(), position, content)
 
 
-def _is_example(text: str, mark: _Mark) -> bool:
+def _is_only_mentioned(text: str, mark: _Mark) -> bool:
     lead = text[max(0, mark.start - 80) : mark.start]
-    return "answer" in lead.lower() and bool(phrases.EXAMPLE.search(lead))
+    return ("answer" in lead.lower() and bool(phrases.EXAMPLE.search(lead))) or lead.rstrip("$ ").endswith(" is not")
 
 
 def _unwrapped(mark: _Mark, format: Format | None) -> _Mark:
@@ -152,7 +159,8 @@ def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
             if len(steps) > len(final):
                 return [mark, *steps]  # a third value: these are candidates, however they are dressed up
             words = len(re.findall(r"[A-Za-z]{2,}", phrases.LEAD_IN.sub(" ", gap)))
-            builds_on_it = words >= (1 if phrases.PROGRESS.search(gap) else 3) or _ENDS_IN_A_SUM.search(gap[-40:])
+            words_needed = 1 if phrases.PROGRESS.search(gap) else math.inf if _AND_ANOTHER.match(gap) else 3
+            builds_on_it = words >= words_needed or _ENDS_IN_A_SUM.search(gap[-40:])
             if builds_on_it and not phrases.HEDGE.search(gap[-100:]):
                 steps.insert(0, mark)
                 continue
@@ -165,8 +173,10 @@ def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
 def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
     """The conclusion that replaces the last mark, as in "Wait, I miscounted. It should be 8."."""
     after = text[last.end :][-prose.WINDOW :]
-    if truncated or not phrases.RETRACTION.search(after) or phrases.CHECK.search(after):
+    if truncated or not phrases.SECOND_THOUGHT.search(after) or phrases.CHECK.search(after):
         return ()
+    if statements := list(_STATEMENT.finditer(after)):
+        return tuple(prose.stated(after[statements[-1].end() :], False))
     parts = prose.concluded(after, "")[0]
     return tuple(parts) if len(parts) == 1 and as_number(tidy(parts[0])) else ()
 
@@ -174,6 +184,10 @@ def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
 def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
     """The 8 of "\\boxed{7} or 8". Restating the answer, as in "1.5 hours, or 90 minutes", is no guess."""
     content, after = final[-1].content or "", text[final[-1].end : final[-1].end + 200]
+    if adjacent := _GUESS_AFTER.match(after):
+        guess = prose.trimmed(adjacent[1])
+        if not as_number(tidy(content)) or "=" in guess:
+            return [] if restates(guess, content) else [guess]
     if not as_number(tidy(content)):
         return []
     before = _GUESS_BEFORE.search(text[max(0, final[0].start - 60) : final[0].start])

@@ -24,7 +24,7 @@ def grade(
     reply: str, answer: Any, truncated: bool = False, format: Format | None = None, question: str = ""
 ) -> Verdict:
     """`answer` is a dataset's answer or worked solution. The `question` tells its options and what work it asks for."""
-    question = question[-_MAX_QUESTION_CHARACTERS:]
+    question = (question or "")[-_MAX_QUESTION_CHARACTERS:]
     found, gold = extract_answer(reply, truncated, format, question), gold_answer(answer)
     extracted = ", ".join(found.parts) or None
     if gold is None:

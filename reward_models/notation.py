@@ -66,6 +66,7 @@ _SPELLINGS = _rules(
     (r"\\text\{([eixyz])\}", r" \1 "),
     (r"\^\{?\\text\{(st|nd|rd|th)\}\}|\^\{(st|nd|rd|th)\}", r"\1\2"),
     (r"\\textcircled\{(\d)\}[ ,]*", r"\1, "),
+    (r"\^\{\\prime\}|\^\\prime", "'"),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"\\lbrace", r"\\{"),
@@ -132,7 +133,7 @@ def _without_styles(text: str) -> str:
         if (end := closing_brace(text, style.end() - 1)) is None:
             continue
         content = text[style.end() : end]
-        if style["text"] and "{" not in content:
+        if style["text"] and "{" not in re.sub(r"\^\{-?\d\}", "", content):
             content = _WORD_RUN.sub(lambda words: rf"\text{{{words[0]}}}", content)
         if text.endswith(("^", "_"), 0, style.start()):
             content = f"{{{content}}}"

@@ -14,9 +14,17 @@ HEDGE = _any(rf"{DOUBT.pattern}|\b(?:or|between(?=\W+\d)|options|one of|alternat
 """A hedge between two values."""
 ANOTHER_GUESS = _any(rf"\b(?:or|{_DOUBT})(?:[ ,]+(?:maybe|perhaps|possibly|even|also|be|it|is|it's))*[ ,}}]*")
 
-RETRACTION = _any(r"\b(?:wait|actually|mistake|wrong|incorrect|oops|miscount\w*|forgot|missed)\b")
-CORRECTION = _any(rf"{RETRACTION.pattern}|\b(?:correct\w*|error|re-?check\w*|no,)")
-CHECK = _any(r"\b(?:(?:double-)?check\w*|verif\w+|confirm\w*|as expected)\b")
+SECOND_THOUGHT = _any(
+    r"[.!?\n]\W*(?:but |oh\W+)?(?:wait|actually|oops|no,|correction)"
+    r"|\b(?:I|we) (?:made an? (?:mistake|error)|miscounted|forgot|missed|was wrong)"
+    r"|\bthat(?:'s| is| was) (?:wrong|incorrect)"
+)
+"""Takes back an answer that is already marked. The "wrong" of "4 wrong answers" does not."""
+CORRECTION = _any(
+    r"\b(?:wait|actually|mistake|wrong|incorrect|oops|miscount\w*|forgot|missed)\b"
+    r"|\b(?:correct\w*|error|re-?check\w*|no,)"
+)
+CHECK = _any(r"\b(?:(?:double-)?check\w*|verif\w+|confirm\w*|as expected|makes sense)\b")
 PROGRESS = _any(r"\b(?:final\w*|therefore|thus|hence|so|then|now|gives?|total)\b")
 LEAD_IN = _any(rf"{PROGRESS.pattern}|\b(?:the|answer|is|it|and|also|try|attempt|another|first|second)\b|\\[a-z]+")
 
@@ -40,7 +48,8 @@ DENIAL = _any(
     r"(?: be| equal to)?\W*$"
 )
 ASIDE = _any(
-    r"\b(?:in|for|after|on|over|per|from|with|at|(?<!total )(?<!sum )of|all|each"
+    r"\b(?:in|(?<!sell )(?<!sells )(?<!sold )for|after(?: \w+ing(?: away| out)?)?|on|over|per|from"
+    r"|(?<!left )(?<!up )with|at|(?<!total )(?<!sum )of|all|each"
     r"|(?<!need )(?<!needs )(?<!has )(?<!have )to \w+)(?: the| her| his| their)?\s+$"
 )
 """Before a number that is a circumstance and not the result, as in "23 marbles in 3 bags"."""

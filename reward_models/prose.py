@@ -25,6 +25,7 @@ _SEPARATOR = re.compile(
 )
 _BULLET = re.compile(r"^[ \t]*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.MULTILINE)
 _LABEL = re.compile(r"^\W*[A-Ja-e][.):]\s")
+_LETTER_THEN_REASONS = re.compile(r"\W*([A-J])\W*\n\W*(?:Explanation|Reason\w*|Because)\b")
 _MAX_OPTION_WORDS = 12
 _DECORATED_NUMBER = re.compile(
     r"""(?<![^\s=(])(?:["'`_{<\u201c\u2018]+|\*)(-?[\d.,/]*\d)(?:["'`_}>\u201d\u2019]+|\*)(?![^\s.,!)])"""
@@ -85,6 +86,8 @@ def concluded(text: str, question: str) -> tuple[list[str], str]:
     if choice := _choice(last, text):
         earlier = _choice(found[-2], "") if len(found) > 1 and len(found[-2].split()) <= 3 else None
         return ([], "several candidates") if earlier and earlier != choice else ([choice], "conclusion")
+    if opening := _LETTER_THEN_REASONS.match(text):
+        return [opening[1]], "conclusion"
     if _trails_off(last):
         return [], "cut off before its answer"
     parts = _predicate(last, alone=len(found) == 1) or _chosen(last)

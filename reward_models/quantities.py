@@ -12,7 +12,7 @@ from reward_models.notation import is_word, unmarked
 Form = Literal["decimal", "fraction", "mixed number", "scientific", "scaled"]
 
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?:[ ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
-_POWER_OF_TEN = r"10\^(?:[-+]?\d{1,4}|\{[-+]?[ ]?\d{1,4}\}|\([-+]?\d{1,4}\))"
+_POWER_OF_TEN = r"10\^(?:[-+]?\d{1,3}|\{[-+]?[ ]?\d{1,3}\}|\([-+]?\d{1,3}\))"
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\s*(?:
         (?:(?P<whole>\d+)\s*)?\\frac\s*\{{(?P<top>-?[ ]?(?:{_DECIMAL}))\}}\s*\{{(?P<bottom>-?[ ]?(?:{_DECIMAL}))\}}
@@ -45,7 +45,8 @@ _COUNTS = (
 # Beside a value, these change it or take it back.
 _QUALIFIER = re.compile(
     r"\b(?:or|not|no|never|except|unless|maybe|perhaps|least|most|than|plus|minus|negative|twice|pi|sqrt|root|factorial"
-    r"|sin|cos|tan|log|ln|wrong|incorrect|divided|multipl\w+|below zero)\b"
+    r"|sin|cos|tan|log|ln|wrong|incorrect|divided|multipl\w+|below zero|cannot|doubled|tripled|halved|lakhs?|crores?)\b"
+    r"|n't\b|\band (?:up|above|below|over|under|more)$|\btimes [a-z]$"
     rf"|\b(?:hal(?:f|ves)|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?|{'|'.join(_COUNTS[2:])})"
     r"(?: of.*)?$|^(?:squared|cubed|over|under|above|below|up to)$"
 )
@@ -91,6 +92,8 @@ class Number:
     description: Description = Description()
     terms: tuple[Fraction, ...] = ()
     """A fraction's numerator and denominator, as written."""
+    is_reduced: bool = True
+    r"""False for 6/8, 5/1 and 45 \times 10^3."""
     decimals: int = 0
     letter: str = ""
     r"""The m of `5 m` or the \text{m} of `5 \text{m}`, which may be a unit or a variable."""
@@ -98,13 +101,6 @@ class Number:
     @property
     def is_percentage(self) -> bool:
         return "%" in self.description.units
-
-    @property
-    def is_reduced(self) -> bool:
-        if not self.terms:
-            return True
-        top, bottom = self.terms
-        return top.denominator == bottom.denominator == 1 == gcd(int(top), int(bottom)) and abs(bottom) > 1
 
 
 @lru_cache(maxsize=65_536)
@@ -128,14 +124,16 @@ def _unsigned(part: dict[str, str]) -> Number | None:
         return Number(_exact("0" + part["start"]) + Fraction(int(part["cycle"]), shift))
     if "power" in part:
         exponent = int(re.findall(r"[-+]?\d+", part["power"].replace(" ", ""))[-1])
-        return Number(_exact(part.get("digits", "1")) * Fraction(10) ** exponent, "scientific")
+        mantissa = _exact(part.get("digits", "1"))
+        return Number(mantissa * Fraction(10) ** exponent, "scientific", is_reduced=1 <= mantissa < 10)
     if "digits" in part:
         return Number(_exact(part["digits"]), decimals=len(part["digits"].partition(".")[2]))
     top, bottom = _exact(part["top"]), _exact(part["bottom"])
-    if "whole" in part:
-        is_proper = 0 < top < bottom
-        return Number(int(part["whole"]) + top / bottom, "mixed number", terms=(top, bottom)) if is_proper else None
-    return Number(top / bottom, "fraction", terms=(top, bottom)) if bottom else None
+    if not bottom or ("whole" in part and not 0 < top < bottom):
+        return None
+    is_reduced = top.denominator == bottom.denominator == 1 == gcd(int(top), int(bottom)) and abs(bottom) > 1
+    form: Form = "mixed number" if "whole" in part else "fraction"
+    return Number(int(part.get("whole", 0)) + top / bottom, form, terms=(top, bottom), is_reduced=is_reduced)
 
 
 def _exact(digits: str) -> Fraction:

@@ -43,8 +43,8 @@ def test_grade_names_the_columns_that_it_needs(run, tmp_path):
 
 
 def test_grade_and_data_import_no_torch():
-    row = json.dumps({"prompt": "q", "completion": r"\boxed{\sqrt{4}}", "answer": "2"})
-    for command, expected in (("grade", '"reward": 1.0'), ("data", '"answer": "2"')):
+    row = json.dumps({"prompt": "q", "completion": r"\boxed{\sqrt{8}}", "answer": "2 sqrt(2)"})
+    for command, expected in (("grade", '"reward": 1.0'), ("data", '"answer": "2 sqrt(2)"')):
         code = f"import sys; from llm_rl.cli import main; main(['{command}', '-']); assert 'torch' not in sys.modules"
         done = subprocess.run([sys.executable, "-c", code], input=row, text=True, capture_output=True, check=True)
         assert expected in done.stdout

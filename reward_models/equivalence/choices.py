@@ -13,7 +13,8 @@ _LABELLED = re.compile(
 )
 _LABEL_LAST = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)")
 _ANOTHER_LABEL = re.compile(
-    r"\( ?[A-J] ?\)|(?:^|\s)[A-J] ?[.)]|\b(?:or|and|maybe|option) [A-J]\b|^(?:or|not|is (?:not|wrong|incorrect))\b"
+    r"\( ?[A-J] ?\)|(?:^|[\s,])[A-J] ?(?:[.),]|$)|\b(?:or|and|maybe|option) [A-J]\b"
+    r"|^(?:or|not|is (?:not|wrong|incorrect|false))\b"
 )
 
 
@@ -58,9 +59,10 @@ def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[
         return False
     if not chosen.value or (value and same(chosen.value, value)):
         return True
-    # A letter may be followed by its option in other words, but not by another option or another number.
-    contradicts = any(same(chosen.value, other) for other in others) or (value and re.search(r"\d", chosen.value))
-    return not (contradicts or _ANOTHER_LABEL.search(chosen.value) or (expected.value and not options))
+    if value:  # the option may be cut short, but nothing may be added to it
+        is_its_start = f"{unmarked(value)} ".lower().startswith(f"{chosen.value} ".lower())
+        return is_its_start and not any(same(chosen.value, other) for other in others)
+    return not _ANOTHER_LABEL.search(chosen.value)
 
 
 def _letters(text: str, letters: str) -> set[str] | None:

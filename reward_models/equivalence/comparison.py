@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from reward_models.equivalence import arrays
 from reward_models.equivalence.chains import same_chain
 from reward_models.equivalence.choices import same_choice
-from reward_models.equivalence.expressions import parse
+from reward_models.equivalence.expressions import parse, variables_in
 from reward_models.equivalence.lists import in_any_order, same_list
 from reward_models.equivalence.members import Member, members_of, tuple_items, without_domain
 from reward_models.equivalence.regions import INEQUALITY, as_region, same_region
@@ -21,6 +21,8 @@ from reward_models.quantities import as_number
 TOO_COSTLY = "too costly to compare"
 _MAX_COMPARISONS = 2000
 _MAX_DEPTH = 10
+_SPOKEN_AND = re.compile(r"(?:(?<=[a-z]{3})|(?<=[a-z]{3}\})) and (?=\d+ ?(?:\\text\{)?[a-z]{3})")
+"""As in "2 hours and 15 minutes"."""
 
 
 def mismatch(parts: Sequence[str], gold: str, question: str = "") -> str | None:
@@ -60,14 +62,17 @@ class _Comparison:
     def same_answer(self, given: str, gold: str) -> bool:
         if as_number(given) and as_number(gold) and "," not in given:
             return same_scalar(given, gold, self._task)
-        if compact(given) == compact(gold):
+        if compact(_SPOKEN_AND.sub(" ", given)) == compact(_SPOKEN_AND.sub(" ", gold)):
             return True
+        if self._task.asks_to_rewrite(given) and not self._task.states(gold) and not parse(given):
+            return False  # forms.py decides this for a formula
         choice = same_choice(given, gold, self._task.options, self._same_up_to_renaming)
         return self._same_up_to_renaming(given, gold) if choice is None else choice
 
     def _same_up_to_renaming(self, given: str, gold: str) -> bool:
         (given, domain), (gold, gold_domain) = without_domain(given), without_domain(gold)
-        if domain and gold_domain and domain != gold_domain:
+        # One side may leave it unsaid that k is an integer, but not that only the integers of an interval count.
+        if domain != gold_domain and ((domain and gold_domain) or _restricts_a_region(gold, domain | gold_domain)):
             return False
         return self._same(given, gold) or any(self._same(each, gold) for each in renamings(given, gold, self._task))
 
@@ -123,6 +128,11 @@ class _Comparison:
 
     def _same_items(self, given: list[str], gold: list[str]) -> bool:
         return len(given) == len(gold) and all(map(self._same_value, given, gold))
+
+
+def _restricts_a_region(answer: str, domain: frozenset[str]) -> bool:
+    region = as_region(answer) if domain != {"R"} and re.search(rf"{INEQUALITY}|,", answer) else None
+    return bool(region and not any(map(variables_in, region.bounds)))
 
 
 def _names_agree(given: str, gold: str) -> bool:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 from itertools import combinations
+from math import gcd
 from typing import Any
 
 from reward_models.equivalence.expressions import Expression, node, number
@@ -11,7 +12,9 @@ from reward_models.equivalence.task import Task
 from reward_models.equivalence.values import TooCostly, real_value, same_value
 
 _ARITHMETIC = {"number", "symbol", "constant", "sum", "product", "negative", "reciprocal"}
+_ALGEBRA = _ARITHMETIC | {"power", "root", "degrees"}
 _ONE = number("1")
+_I = Expression("constant", text="i")
 _MAX_TERMS_COMPARED = 12
 
 
@@ -19,21 +22,52 @@ def is_worked_out(given: Expression, gold: Expression, task: Task) -> bool:
     """For two formulas of equal value. Only these are allowed:
 
     1. The gold answer's own form, in any order.
-    2. Where the question neither states the value nor names a form: any form with no arithmetic left to do.
+    2. Where the question does not state the value, name a form or say "simplify": any form with no arithmetic
+       left to do.
     3. Where it does, so that rewriting is the task: a respelling of the gold answer. Unless the form is named, also
        one that is no longer than the gold answer and is simpler than what the question states.
     """
     if written_form(given) == written_form(gold):
         return True
-    if pending_operations(given) > pending_operations(gold):
+    if pending_operations(given) > pending_operations(gold) or _is_roundabout(given, gold):
         return False
     stated = [each for each in task.formulas if written_form(each) != written_form(gold) and _equal(each, gold)]
-    if not stated and not task.names_a_form:
+    if not (stated or task.names_a_form or task.asks_to_simplify):
         return True
     if normal_form(given) == normal_form(gold):
         return all(normal_form(each) != normal_form(gold) for each in stated)
-    is_as_simple = _size(given) <= _size(gold) and given.kinds <= gold.kinds | _ARITHMETIC
-    return is_as_simple and not task.names_a_form and all(_is_simpler(given, each) for each in stated)
+    return (
+        not task.names_a_form
+        and _is_as_simple(given, gold, stated)
+        and all(_is_simpler(given, each) for each in stated)
+    )
+
+
+def _is_roundabout(given: Expression, gold: Expression) -> bool:
+    r"""Whether it is far longer than a gold answer without functions, or has one to look up, as `\sin 60^\circ`."""
+    if not gold.kinds <= _ALGEBRA:
+        return False
+    if any(each.kind not in _ALGEBRA and not each.variables for each in given.walk()):
+        return True
+    return _count(given, "sum") > _count(gold, "sum") and _size(given) > 2 * _size(gold)
+
+
+def _is_as_simple(given: Expression, gold: Expression, stated: list[Expression]) -> bool:
+    # With nothing stated, the work was to find the formula, and another way to write it may be somewhat longer.
+    fits = _size(given) <= _size(gold) * (1 if stated else 2) and given.kinds <= gold.kinds | _ARITHMETIC
+    return fits and _radicands(given) <= _radicands(gold) and not _has_nested_sum(given) > _has_nested_sum(gold)
+
+
+def _count(expression: Expression, kind: str) -> int:
+    return sum(each.kind == kind for each in expression.walk())
+
+
+def _radicands(expression: Expression) -> set[Expression]:
+    return {each.operands[0] for each in expression.walk() if each.kind == "root" and not each.variables}
+
+
+def _has_nested_sum(expression: Expression) -> bool:
+    return any(each.kind == "sum" and _count(each, "sum") > 1 for each in expression.walk())
 
 
 def _equal(one: Expression, other: Expression) -> bool:
@@ -47,7 +81,7 @@ def _size(expression: Expression) -> int:
 
 
 def _is_simpler(given: Expression, stated: Expression) -> bool:
-    return _size(given) < _size(stated) or not stated.kinds <= given.kinds | _ARITHMETIC | {"power", "root"}
+    return _size(given) < _size(stated) or not stated.kinds <= given.kinds | _ALGEBRA
 
 
 def _factors(expression: Expression, power: int = 1) -> tuple[int, list[tuple[Expression, int]]]:
@@ -140,13 +174,14 @@ def pending_operations(expression: Expression) -> int:
         terms = _terms(expression)
         return _like_terms(terms) + sum(map(pending_operations, terms))
     _, factors = _factors(expression)
-    if len(factors) == 1 and factors[0][0] != expression:
-        return pending_operations(factors[0][0])
-    if len(factors) > 1:
+    if factors != [(expression, 1)]:
         return _like_factors(factors) + sum(pending_operations(factor) for factor, _ in factors)
     is_idle_power = expression.kind in ("power", "root") and expression.operands[1] == _ONE
+    is_power_of_a_sum = expression.kind == "power" and not expression.variables and expression.operands[0].kind == "sum"
     comes_out_even = expression.operands and expression.kind != "degrees" and _is_rational(expression)
-    return bool(is_idle_power or comes_out_even) + sum(map(pending_operations, expression.operands))
+    return bool(is_idle_power or is_power_of_a_sum or comes_out_even) + sum(
+        map(pending_operations, expression.operands)
+    )
 
 
 def _is_rational(expression: Expression) -> bool:
@@ -173,7 +208,13 @@ def _like_factors(factors: list[tuple[Expression, int]]) -> int:
         [Fraction(factor.text) for factor, power in factors if factor.kind == "number" and power == side]
         for side in (1, -1)
     )
-    divides = any(bottom and top % bottom == 0 for top in tops for bottom in bottoms)
+    whole = [
+        (int(top), int(bottom)) for top in tops for bottom in bottoms if top.denominator == bottom.denominator == 1
+    ]
+    cancels = any(gcd(*pair) > 1 for pair in whole)
+    idle = sum(value in (0, 1) for value in tops + bottoms) if len(factors) > 1 else 0
     bases = [written_form(_base_and_exponent(factor)[0]) for factor, _ in factors if factor.variables]
-    idle = sum(value in (0, 1) for value in tops + bottoms)
-    return max(0, len(tops) - 1) + max(0, len(bottoms) - 1) + divides + idle + len(bases) - len(set(bases))
+    sums = [(factor, power) for factor, power in factors if factor.kind == "sum" and not factor.variables]
+    divides_by_complex = any(power < 0 and _I in factor.walk() for factor, power in sums)
+    repeats = sum(max(0, len(alike) - 1) for alike in (tops, bottoms, sums)) + len(bases) - len(set(bases))
+    return repeats + cancels + idle + divides_by_complex

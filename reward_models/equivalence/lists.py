@@ -82,7 +82,7 @@ def _orders(named: Members, task: Task) -> list[Members]:
         largest, smallest = (constant_value(member.sides[-1]) for member in by_name)
         if largest is not None and smallest is not None:
             return [by_name, by_name[::-1]] if smallest <= largest else []
-    if set(keys) <= set("xyz"):
+    if set(keys) <= set("xyz") or task.states(f"({','.join(keys)})"):
         return [by_name]
     if all(member.name for member in named):
         return [named, by_name]

@@ -30,10 +30,15 @@ _LEADING_WORDS = re.compile(
     r"((?:(?:\\text\{[^{}]*\}|\\m(?:in|ax)(?![a-z(_])|[A-Za-z][A-Za-z']+\.?(?![\w(^])|(?<=[a-z] )a(?= [a-z]{3})) ?)++)"
     rf"(?:(?:\d\d?|[A-Z]) ?(?=[:=]))?[:={APPROXIMATELY}]? ?(?=\S)"
 )
+_END_OF_A_LABEL = re.compile(
+    rf"(?:[:={APPROXIMATELY}]|\w \w+(?:s|ed)|\b(?:is|are|was|were|be|has|have|had|at|when|only|about|approx\w*|exactly"
+    r"|total(?: of)?|min\w*|max\w*|rs|usd|quadrant|number|page|row|day|week|year)\.?)$",
+    re.IGNORECASE,
+)
 _DOMAINS = {"integer": "Z", "real": "R", "rational": "Q", "natural": "N", "positive": "+", "nonnegative": "0+"}
 _QUALIFIER_START = re.compile(
-    r"[,;]? ?\(? ?(?:(?:\\text\{)?\b(?:for|where|with)\b|\\forall"
-    r"|(?<=[,;( ])(?:[a-zA-Z] ?, ?)*?[a-zA-Z] ?\\in ?(?:\\mathbb|\\text\{[ZNR]\}|[ZNR]\b))"
+    r"[,;]? ?\(? ?(?:(?:\\text\{)?\b(?:for|where|with)\b|\\forall)"
+    r"|(?:[,;(] ?\(? ?(?:[a-zA-Z] ?, ?)*?| )[a-zA-Z] ?\\in ?(?:\\mathbb|\\text\{[ZNR]\}|[ZNR]\b)"
 )
 _BEFORE_NEXT_EQUATION = re.compile(r"(?=(?:[,;]|(?<!,)) (?:and|or) \S{1,6} ?=)")
 _QUALIFIER_WORDS = re.compile(
@@ -93,7 +98,7 @@ def _without_clause(tidied: str) -> tuple[str, frozenset[str]]:
         )
         said = [_DOMAINS.get(token.removesuffix("s"), token) for token in _QUALIFIER_WORDS.sub(" ", tokens).split()]
         if head and set(said) <= {*_DOMAINS.values(), "*"} and re.search(r"[a-zA-Z]", head) and not as_number(head):
-            return head.rstrip(",; "), frozenset(said)
+            return head.rstrip(",; ").strip(), frozenset(said)
     return tidied, frozenset()
 
 
@@ -124,7 +129,7 @@ def members_of(tidied: str) -> tuple[Member, ...]:
 def _read(text: str, alone: bool) -> list[Member]:
     label, text = Description(), re.sub(r"^\\text\{([a-zA-Z])\}(?= ?[=_(])", r"\1", text)
     words = None if as_words(text) else _LEADING_WORDS.match(text)
-    if words and (re.search(r"\\text|\\m", words[1]) or all(map(is_word, re.findall(r"[A-Za-z]+", words[1])[:1]))):
+    if words and _introduces_a_value(words[0]):
         if (said := describe(words[1].replace(r"\m", "m"))) is not None:
             # "min" is no unit here.
             label = Description(words=said.words | said.units)
@@ -150,6 +155,13 @@ def _read(text: str, alone: bool) -> list[Member]:
     if len(names) > 1 and all(re.fullmatch(SYMBOL, name) for name in names):
         return [replace(member, name=name) for name in names]
     return [member]
+
+
+def _introduces_a_value(words: str) -> bool:
+    """True for `Area:`, `John has` and `about`. Other words may change the value, as `double` or `anything but` do."""
+    first = re.search("[A-Za-z]+", words)
+    is_english = bool(re.search(r"\\text|\\m", words) or (first and is_word(first[0])))
+    return is_english and bool(_END_OF_A_LABEL.search(unmarked(words)))
 
 
 def _are_names(text: str) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from itertools import permutations
 
 from reward_models.equivalence.expressions import SYMBOL, variables_in
 from reward_models.equivalence.scalars import formula_of
@@ -102,7 +103,7 @@ def _value(bound: str, index: int) -> Fraction | None:
 
 
 def _cells(region: Region | Interval, places: dict[str, int], last: int) -> set[int] | None:
-    """None if an interval is empty or backwards, as the point (3, 1) is."""
+    """None if an interval is empty or backwards, as the point (3, 1) is, or holds another, as in a hedge."""
     if isinstance(region, Interval):
         start = places[region.low] + (not region.has_low) if region.low else 0
         end = places[region.high] - (not region.has_high) if region.high else last
@@ -112,6 +113,8 @@ def _cells(region: Region | Interval, places: dict[str, int], last: int) -> set[
         return None
     if region.operator == "without":
         return parts[0].difference(*parts[1:])
+    if any(one <= other for one, other in permutations(parts, 2)):
+        return None
     shared = set.intersection(*parts)
     return shared if region.operator == "and" or (region.operator == "," and shared) else set.union(*parts)
 

@@ -32,11 +32,10 @@ def same_scalar(given: str, gold: str, task: Task) -> bool:
     given, gold = unwrapped(given), unwrapped(gold)
     if compact(given) == compact(gold):
         return True
-    expected, found = number_of(gold, task, is_gold=True), number_of(given, task)
-    if expected and found:
-        return (same_number(found, expected) or _rounds_to(found, expected, task)) and _is_finished(
-            found, expected, task
-        )
+    expected = _gold_number(gold, task)
+    if expected and (found := _given_number(given, expected, task)):
+        is_equal = same_number(found, expected) or _rounds_to(found, expected, task)
+        return is_equal and _is_finished(found, expected, task)
     if expected and "degree" not in expected.description.units:
         return False
     if (words := as_words(gold)) or as_words(given):
@@ -44,29 +43,39 @@ def same_scalar(given: str, gold: str, task: Task) -> bool:
     return _same_formula(given, gold, task)
 
 
-def number_of(text: str, task: Task, is_gold: bool = False) -> Number | None:
-    """`5 m` may be 5 metres or 5 times m. In doubt it is read so that a dropped or added letter earns nothing."""
+def _gold_number(text: str, task: Task) -> Number | None:
+    """`5 m` may be 5 metres or 5 times m. In doubt it is a product, so that a dropped letter earns nothing."""
     number = as_number(text)
     if number is None or not number.letter:
         return number
     letter = unmarked(number.letter)
     if task.has_variable(letter):
         return None
-    if letter != number.letter or not is_gold:
-        return number
     unit = {"m": "met(?:er|re)", "g": "gram", "s": "second", "l": "lit(?:er|re)", "h": "hour"}.get(letter.lower())
-    return number if task.mentions(rf"{unit or letter * 3}|\d\W?[kcm]?{letter}\b") else None
+    is_unit = letter != number.letter or task.mentions(rf"{unit or letter * 3}|\d\W?[kcm]?{letter}\b")
+    return number if is_unit else None
+
+
+def _given_number(text: str, gold: Number, task: Task) -> Number | None:
+    """Without the unit that the question asks to count in, such as millions or percent."""
+    unit = re.search(r"(?<=[\d ])(?:\\text\{)?(dozen|thousand|[mb]illion|%)\}?$", text)
+    if unit and task.mentions("what percent" if unit[1] == "%" else rf"\b(?:in|many) {unit[1]}"):
+        bare = as_number(text[: unit.start()].strip())
+        if bare and bare.value == gold.value:
+            return bare
+    number = as_number(text)
+    return None if number and len(number.letter) == 1 and task.has_variable(number.letter) else number
 
 
 def as_words(tidied: str) -> str | None:
-    """A name or a phrase, in lower case. Two letters such as `xy` are algebra, but the order of `BCA` matters."""
+    """A name or a phrase, in lower case. `mgh` is algebra, but the order of `BCA` matters."""
     bare = re.sub(r"^(?:an?|the|there (?:is|are)) (?=\w\w)", "", unmarked(tidied).rstrip("."), flags=re.IGNORECASE)
     if bare.lower() in _SYNONYMS:
         return _SYNONYMS[bare.lower()]
     if not re.fullmatch(r"[A-Za-z][A-Za-z' -]*", bare):
         return None
     runs = re.findall("[A-Za-z]+", bare)
-    is_name = bare.isalpha() and (len(bare) > 2 or (bare.isupper() and len(bare) == 2))
+    is_name = len(runs) == 1 and len(bare) > 1 and bare.isupper()
     return " ".join(runs).lower() if is_name or any(map(is_word, runs)) else None
 
 
@@ -83,7 +92,8 @@ def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
         and abs(value - gold.value) * places < Fraction(1, 2)
         and given.description.fits(gold.description)
         and (gold.is_percentage or not given.is_percentage)
-        and not task.asks_for_rounding
+        # Then the question asks for a decimal, or has decimals of which the gold answer may be the exact result.
+        and not (task.asks_for_rounding or task.mentions(r"\d\.\d") or set(given.terms) <= task.numbers)
     )
 
 
@@ -91,9 +101,10 @@ def _is_finished(given: Number, gold: Number, task: Task) -> bool:
     """False for a division that is left undone, and for the question's own number where it was to be converted."""
     if not task.question:
         return True
-    if not given.is_reduced and given.terms != gold.terms:
-        stated = set(map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", task.question, re.ASCII)))
-        if given.value.denominator == 1 or task.asks_for_lowest_terms or set(map(abs, given.terms)) <= stated:
+    divides_stated_numbers = bool(given.terms) and set(map(abs, given.terms)) <= task.numbers
+    if not given.is_reduced and gold.is_reduced:
+        names_the_form = task.asks_to_simplify or task.mentions("scientific notation")
+        if given.value.denominator == 1 or names_the_form or divides_stated_numbers:
             return False
     if (given.form, given.value) == (gold.form, gold.value):
         return True
@@ -101,10 +112,11 @@ def _is_finished(given: Number, gold: Number, task: Task) -> bool:
         return False
     if given.form == "scaled":
         return not task.mentions(r"dozen|hundred|thousand|illion") or not task.mentions(r"how many|write|convert")
-    copies = [
-        each for each in map(as_number, task.sides) if each and (each.form, each.value) == (given.form, given.value)
-    ]
-    return not (copies and task.is_a_conversion)
+    stated = filter(None, map(as_number, task.sides))
+    states_the_value = any(
+        same_number(each, gold) and (each.form, each.value) != (gold.form, gold.value) for each in stated
+    )
+    return not (task.is_a_conversion and (states_the_value or (divides_stated_numbers and gold.form == "decimal")))
 
 
 def formula_of(text: str) -> tuple[Expression, Description] | None:
@@ -168,7 +180,7 @@ def constant_value(text: str) -> Fraction | None:
 def is_rounding_of(rounded: str, exact: str) -> bool:
     """Whether a decimal is the other's value, rounded or cut off after its last digit."""
     number, value = as_number(rounded), constant_value(exact)
-    if not number or value is None or not number.decimals:
+    if not number or value is None or not number.decimals or not number.value:
         return False
     values = [value, 100 * value] if number.is_percentage else [value]
     return any(abs(number.value - each) * 10**number.decimals < Fraction(99, 100) for each in values)

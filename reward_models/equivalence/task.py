@@ -1,6 +1,7 @@
 """What the question says about the answer: its options, the formulas that it states, and the form that it asks for."""
 
 import re
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from string import ascii_uppercase
 
@@ -13,21 +14,22 @@ _LABEL = re.compile(
     r"(?P<open>[(\uff08]?)(?P<letter>[A-Za-z])(?P<close> ?[)\uff09]|[.:\uff0e\u3001])(?:[\\ ]*\})?"
 )
 """An option's label, such as `B.`, `b )` or a bold `(B)`, also with Chinese punctuation."""
+_COMMAND = r"(?:^|[.:?)$\n] *|\b(?:then|and|please|\w+ly) )"
+"""What stands before a verb that is an instruction."""
 _FORM = re.compile(
-    r"\b(?:expand\w*|multiply(?: out)?|distribut(?:e|ive)|rationali[sz]\w+|factor(?:ed|i[sz]\w+)|partial fractions?"
-    r"|complet\w+ the square|(?:standard|vertex|intercept|radical|polar|exponential|logarithmic|product) form"
-    r"|as an? (?:single|power|product|polynomial|sum)|positive exponents)\b"
-    r"|(?:^|[.:?)\n] ?|then |and |ly )factor\b(?! of)",
+    rf"{_COMMAND}(?:expand|multiply|distribute|rationali[sz]e|factor(?:i[sz]e)?(?! of))\b"
+    r"|\b(?:(?:prime|complete) factori[sz]ation|partial fractions?|complet\w+ the square|positive exponents"
+    r"|(?:standard|expanded|factored|vertex|intercept|polar|exponential|logarithmic|product) form"
+    r"|as an? (?:single|power|product|polynomial|sum))\b",
     re.IGNORECASE,
 )
 _CONVERSION = re.compile(r"\b(?:convert|express|write|rewrite|change|decimal|percent\w*|fraction|notation)\b", re.I)
-_LOWEST_TERMS = re.compile(r"\b(?:lowest terms|simplest|simplif\w+|reduce\w*)\b", re.IGNORECASE)
-_ROUNDING = re.compile(r"\b(?:round\w*|nearest|decimal|significant)\b", re.IGNORECASE)
+_SIMPLIFYING = re.compile(r"\b(?:lowest terms|simplest|simplif\w+|reduce\w*)\b", re.IGNORECASE)
+_ROUNDING = re.compile(r"\b(?:round\w*|nearest|decimal|significant|d\.?p|s\.?f)\b", re.IGNORECASE)
 _ORDER = re.compile(
-    r"\b(?:sort|order|arrange|rank) (?:the|these|them)\b"
-    r"|\b(?:write|find|list|give)(?: \w+)? the (?:first|next) \w+ terms"
-    r"|\b(?:write|find|list|give|enter|put|express|determine|compute|what)\b[^.?]{0,200}\b(?:respectively"
-    r"|(?:least|smallest|greatest|largest) to|(?:\w\wcreasing|\w+scending|that|this) order"
+    rf"{_COMMAND}(?:sort|order|arrange|rank)\b|\b(?:write|find|list|give)(?: \w+)? the (?:first|next) \w+ terms"
+    r"|\b(?:write|find|list|give|enter|put|express|determine|compute|what)\b(?:(?!\bif\b|such that)[^.?]){0,200}\b"
+    r"(?:respectively|(?:least|smallest|greatest|largest) to|(?:\w\wcreasing|\w+scending|that|this) order"
     r"|in order(?! (?:to|for|that)))",
     re.IGNORECASE,
 )
@@ -119,12 +121,21 @@ class Task:
     @cached_property
     def is_a_conversion(self) -> bool:
         """Whether it asks for another spelling of a number, or is as bare as "What is 3/8?"."""
-        words = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", self._stem.split("?")[0])
-        return len(words) <= _MAX_WORDS_OF_A_BARE_SUM or bool(_CONVERSION.search(self._stem))
+        sentences = [each for each in re.split(r"[.?!]\s|\n", self._stem) if re.search(r"\d", each)]
+        words = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", " ".join(sentences))
+        return len(words) <= _MAX_WORDS_OF_A_BARE_SUM or any(map(_CONVERSION.search, sentences))
+
+    def asks_to_rewrite(self, tidied: str) -> bool:
+        """Whether this text is what the question gives to be converted or worked out."""
+        return bool(self.question) and self.states(tidied) and self.is_a_conversion
 
     @cached_property
-    def asks_for_lowest_terms(self) -> bool:
-        return bool(_LOWEST_TERMS.search(self._stem))
+    def numbers(self) -> set[Fraction]:
+        return set(map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", self._stem, re.ASCII)))
+
+    @cached_property
+    def asks_to_simplify(self) -> bool:
+        return bool(_SIMPLIFYING.search(self._stem))
 
     @cached_property
     def asks_for_rounding(self) -> bool:

@@ -20,7 +20,7 @@ type Value = Any
 type Point = Callable[[str], Fraction]
 """Gives each variable its value."""
 
-_RANGES = ((0.1, 0.9), (1.1, 2.9), (3, 9), (0.1, 0.9), (-3, -0.1), (-5, 5), (-1, 1), (11, 29))
+_RANGES = ((0.1, 0.9), (1.1, 2.9), (3, 9), (0.1, 0.9), (-3, -0.1), (-5, 5), (-1, 1), (11, 29), (-120, -60), (60, 120))
 SAMPLE_POINTS = len(_RANGES)
 _AGREEMENTS_NEEDED = 2
 _STEPPED = {"floor", "ceiling", "factorial", "binomial"}

@@ -41,7 +41,16 @@ m + n = 37  |  37
 \frac{50}{3} \approx 16.7  |  \frac{50}{3} \approx 16.67
 \frac{40}{3}  |  \frac{40}{3} \approx 13.33 minutes
 \sqrt{18}  |  3\sqrt{2} \approx 4.24
+9.8\,\mathrm{m\,s^{-2}}  |  9.8
+20 \text{ N}  |  20  |  Find the normal force $N$, in newtons.
+\$2.5 \text{ million}  |  2.5  |  What is the revenue, in millions?
+0.5\%  |  0.5  |  What percent of 200 is 1?
+2 \text{ hours and } 15 \text{ minutes}  |  2 hours 15 minutes
+|z| = \sqrt{5}  |  \sqrt{5}  |  Find the modulus.
 # formulas
+\frac{n^2+n}{2}  |  \frac{n(n+1)}{2}  |  We multiply two of n primes. How many products are there?
+f(x) = 2x  |  f(x) = 2 x, x \in \mathbb{R}
+\frac{\pi}{2} + \pi n, n \in \mathbb{Z}  |  \frac{\pi}{2} + k\pi
 \frac{1}{300!}  |  \frac{1}{300 \cdot 299!}
 \frac{1 + 3^{899}}{5 \cdot 3^{900}}  |  \frac{3^{899}+1}{5 \cdot 3^{900}}
 2^{2^{2024}} + 1  |  1 + 2^{2^{2024}}
@@ -198,7 +207,21 @@ BAC  |  ABC
 2:15  |  4:30
 \frac{24}{97}  |  0.25
 85.71  |  \frac{600}{7}
+\frac13 = \frac14 = \frac27 = 0.3  |  \frac{1}{4}
+\frac13 = \frac14 = \frac27 = 0.3  |  \frac{2}{7}
+10^{-9} = 0.0  |  10^{-9}
+2 + 2 = 12 = 12  |  12
+\text{anything but } 5  |  5
+\text{reciprocal of } 5  |  5
+\pi  |  \pi k, k \in \mathbb{Z}
+mgh  |  Mgh
+x + 6  |  \sqrt{(x+6)^2}
+\frac{7}{3}  |  2.33  |  What is 1.21 + 1.12?
 # regions and lists
+0 < x < 5, x \in \mathbb{N}  |  (0, 5)
+(1,3) \text{ or } [1,3]  |  [1,3]
+x > 2, x \ge 2  |  x > 2
+b = 2, a = 3  |  (2, 3)  |  Find (a,b).
 (-3, 4]  |  \{x|-3<x<4\}
 y > 2  |  x > 2
 x < 1 \text{ and } x > 3  |  x < 1 \text{ or } x > 3
@@ -228,6 +251,8 @@ C. 23  |  23  |  Which is prime? A. 21  B. 23  C. 25  D. 27
 C  |  23  |  Which is prime? A. 21  B. 23  C. 25  D. 27
 B) 23 C) 25  |  B
 B, C  |  B
+(B), C, D  |  B
+(B) \text{ it is green}  |  B  |  Which? A. red B. blue C. green
 \text{not B}  |  B
 A  |  AC  |  Which are odd? A. 1 B. 2 C. 3 D. 4
 X  |  x
@@ -282,6 +307,18 @@ x^{-2}  |  \frac{1}{x^2}  |  Simplify $x^{-2}$.
 360  |  2^3 \cdot 3^2 \cdot 5  |  Find the prime factorization of 360.
 (1+2i)(3-i)  |  5+5i  |  Compute $(1+2i)(3-i)$.
 \frac{d}{dx} x^3  |  3x^2  |  Differentiate $x^3$.
+(2+3i)(4-i)  |  11+10i  |  Let z = 2+3i and w = 4-i. Compute zw.
+(1+\sqrt{2})^4  |  17+12\sqrt{2}
+\arctan 1  |  \frac{\pi}{4}
+\frac{150\pi}{180}  |  \frac{5\pi}{6}
+2(3x+1)+5  |  6x+7  |  Let f(x) = 2x+5 and g(x) = 3x+1. Simplify f(g(x)).
+\frac{x^2-1}{x-1}  |  x+1  |  Divide $x^2-1$ by $x-1$.
+\sqrt{72}  |  6\sqrt{2}  |  Simplify the square root of 72.
+10^3  |  1000  |  Evaluate 10^3. Please reason step by step, and put your final answer in a box.
+75\%  |  \frac{3}{4}  |  Write 0.75 as a fraction.
+17 \times 10^1  |  170  |  What is 17 * 10?
+x \ge 2  |  [2, \infty)  |  Write $x \ge 2$ in interval notation.
+2, 3, 1  |  1, 2, 3  |  Arrange in ascending order: 2, 3, 1
 2x = 10  |  x = 5
 2x > 4  |  x > 2
 2x + 3 = 7  |  7  |  Solve $2x + 3 = 7$ and add 5.
