@@ -26,12 +26,13 @@ from tests.run_folders import contents, masters, metrics, repeatable, saved_step
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 
+# At collection: a process has one fork server, and an earlier test's process pool may be what starts it.
+multiprocessing.set_forkserver_preload(["llm_rl.starting", "tests.tiny", "transformers.models.llama.modeling_llama"])
+
 
 def in_new_process(recipe, *overrides):
     """Forked from a server that has imported everything, so that it starts at once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["llm_rl.starting", "tests.tiny", "transformers.models.llama.modeling_llama"])
-    process = context.Process(target=tiny.train_on_cpu, args=(recipe, overrides))
+    process = multiprocessing.get_context("forkserver").Process(target=tiny.train_on_cpu, args=(recipe, overrides))
     process.start()
     return process
 
