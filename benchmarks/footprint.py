@@ -1,8 +1,9 @@
 """Compares `llm-rl check`'s estimate of memory with the peak of a real run of two steps.
 
-    python -m benchmarks.footprint [CASE ...]
+    python -m benchmarks.footprint [--large] [CASE ...]
 
 The model has random weights, in SmolLM2-135M's shape on a CPU and Qwen2.5-0.5B's on a GPU, so nothing is downloaded.
+With --large it has Qwen3-1.7B's sizes, and a step needs more cache than an 80 GB GPU has room for.
 """
 
 import argparse
@@ -31,8 +32,16 @@ _LAUNCH = Path(__file__).parents[1] / "launch"
 _KEYS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
 )  # fmt: skip
-_SHAPES = {"cpu": (49_152, 576, 1536, 30, 9, 3), "cuda": (151_936, 896, 4864, 24, 14, 2)}
-_SAMPLING = {"cpu": {"prompts_per_step": 4, "max_new_tokens": 64}, "cuda": {"prompts_per_step": 16}}
+_SHAPES = {
+    "cpu": (49_152, 576, 1536, 30, 9, 3),
+    "cuda": (151_936, 896, 4864, 24, 14, 2),
+    "large": (151_936, 2048, 6144, 28, 16, 8),
+}
+_SAMPLING = {
+    "cpu": {"prompts_per_step": 4, "max_new_tokens": 64},
+    "cuda": {"prompts_per_step": 16},
+    "large": {"prompts_per_step": 64, "max_new_tokens": 1024},
+}
 CASES = {
     "full": ("single-gpu", []),
     "lora": ("single-gpu", ["model.lora={rank: 16}"]),
@@ -48,7 +57,7 @@ def mixed(completions: Sequence[Any]) -> list[float]:
     return [float(index % 2) for index in range(len(completions))]
 
 
-def measure(case: str, folder: Path, device: str) -> dict[str, Any]:
+def measure(case: str, folder: Path, scale: str) -> dict[str, Any]:
     launch, overrides = str(_LAUNCH / f"{CASES[case][0]}.yaml"), CASES[case][1]
     count = 1 if case in ("full", "lora", "checkpointing", "vllm") else min(torch.cuda.device_count() or 2, 2)
     with tempfile.TemporaryDirectory() as run:
@@ -56,7 +65,7 @@ def measure(case: str, folder: Path, device: str) -> dict[str, Any]:
             "model": {"name": str(folder / "model")},
             "data": {"train": str(folder / "data.jsonl")},
             "rewards": [{"type": "python", "function": "benchmarks.footprint:mixed"}],
-            "sampling": {"backend": "embedded", **_SAMPLING[device]},
+            "sampling": {"backend": "embedded", **_SAMPLING[scale]},
             "run": {"dir": run, "steps": 2},
         }
         write_recipe(recipe := load_recipe(settings, overrides), folder / "recipe.yaml")
@@ -69,9 +78,10 @@ def measure(case: str, folder: Path, device: str) -> dict[str, Any]:
         subprocess.run(command, check=True, stdout=sys.stderr)
         last = RunFolder(run).read("metrics")[-1]
     # On a GPU, a run measures its tensors, and not the CUDA runtime.
-    estimate = (footprint.peak - (footprint.always()["runtime"] if device == "cuda" else 0)) / GIB
+    estimate = (footprint.peak - (footprint.always()["runtime"] if ranks.device.type == "cuda" else 0)) / GIB
     measured = last["peak_memory_gib"]
     figures = {"estimate_gib": estimate, "measured_gib": measured, "error": estimate / measured - 1}
+    figures["sampler_share"] = footprint.share
     figures |= {key: last[key] for key in ("sampler_gap", "step_seconds")}
     return {"case": case, "ranks": count, **{key: round(value, 3) for key, value in figures.items()}}
 
@@ -79,14 +89,16 @@ def measure(case: str, folder: Path, device: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
-    cases, device = parser.parse_args().cases or list(CASES), "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--large", action="store_true", help="fill the sampler's automatic share of a GPU")
+    arguments = parser.parse_args()
+    scale = "large" if arguments.large else "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as name:
-        folder, shape = Path(name), dict(zip(_KEYS, _SHAPES[device], strict=True))
+        folder, shape = Path(name), dict(zip(_KEYS, _SHAPES[scale], strict=True))
         in_fresh_process(partial(save_random_model, str(folder / "model"), shape))
         rows = (json.dumps({"prompt": "1 " * number + "a " * (100 - number)}) + "\n" for number in range(64))
         (folder / "data.jsonl").write_text("".join(rows))
-        for case in cases:
-            print(json.dumps(measure(case, folder, device)), flush=True)
+        for case in arguments.cases or CASES:
+            print(json.dumps(measure(case, folder, scale)), flush=True)
 
 
 if __name__ == "__main__":

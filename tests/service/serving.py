@@ -40,9 +40,10 @@ class Service:
         self.http = httpx.Client(base_url=self.url, headers={"authorization": f"Bearer {TOKEN}"}, timeout=60)
         self.jobs = self.client.fine_tuning.jobs
 
-    def start(self):
+    def start(self, on_gpu=False):
         command = [sys.executable, "-m", "llm_rl", "serve", "--port", str(self.port), "--dir", "state", *self.options]
-        environment = os.environ | {"LLM_RL_API_KEY": TOKEN, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"LLM_RL_API_KEY": TOKEN, "OMP_NUM_THREADS": "1"}
+        environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         with open(self.folder / "log", "a") as log:
             self.process = psutil.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
