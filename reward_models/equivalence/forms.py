@@ -25,7 +25,7 @@ def is_worked_out(given: Expression, gold: Expression, task: Task) -> bool:
     2. Where the question does not state the value, name a form or say "simplify": any form with no arithmetic
        left to do.
     3. Where it does, so that rewriting is the task: a respelling of the gold answer. Unless the form is named, also
-       one that is no longer than the gold answer and is simpler than what the question states.
+       one that is as simple as the gold answer, and simpler than what the question states.
     """
     if written_form(given) == written_form(gold):
         return True
@@ -55,7 +55,7 @@ def _is_roundabout(given: Expression, gold: Expression) -> bool:
 def _is_as_simple(given: Expression, gold: Expression, stated: list[Expression]) -> bool:
     # With nothing stated, the work was to find the formula, and another way to write it may be somewhat longer.
     fits = _size(given) <= _size(gold) * (1 if stated else 2) and given.kinds <= gold.kinds | _ARITHMETIC
-    return fits and _radicands(given) <= _radicands(gold) and not _has_nested_sum(given) > _has_nested_sum(gold)
+    return fits and _radicands(given) <= _radicands(gold) and (_has_nested_sum(gold) or not _has_nested_sum(given))
 
 
 def _count(expression: Expression, kind: str) -> int:
