@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from string import ascii_uppercase as LETTERS
 from typing import Any, Literal
 
@@ -21,6 +22,9 @@ _MARKS = [
 ]
 _NUMBER_MARK = re.compile(r"(?<!\S)\(?(\d\d?)[).] ")
 _KEY_PREFIX = re.compile(r"^(?:option|choice)[ _]?", re.IGNORECASE)
+# The dollar signs of prices, as in "$5|$10", open no maths.
+_QUOTED = re.compile(r'"[^"]*+"|\$(?!\s)[^$]++(?<!\s)\$(?!\d)')
+_CUT_OFF_LIST = re.compile(r"""[\[{]\s*+['"\[{]""")
 _UNREADABLE = "options that are not 2 to 26 texts"
 
 
@@ -118,10 +122,9 @@ def _from_cell(cell: Any) -> Options | None:
             return _options(numbered[2::2], numbered[1::2])
         if without_mark(text := value.strip(), "A") is not None and (texts := split_lettered(text)):
             return _options(texts)
-        separator = next((mark for mark in ("\n", "|", ";", ", ") if mark in text), None)
-        if separator is None or text[0] in "[{":
+        if _CUT_OFF_LIST.match(text):
             raise Unusable(_UNREADABLE)
-        return _options(text.split(separator))
+        return _options(_separated(text, ("|", ";", ", ")))
     if isinstance(value, list) and all(isinstance(entry, dict) and len(entry) == 1 for entry in value):
         merged = {key: text for entry in value for key, text in entry.items()}  # as in [{"A": 1}, {"B": 2}]
         value = merged if len(merged) == len(value) else value
@@ -140,6 +143,19 @@ def _from_cell(cell: Any) -> Options | None:
         labels = [entry.get("label", entry.get("key")) for entry in value]
         return _options([entry.get("text", entry.get("value")) for entry in value], labels if all(labels) else None)
     return _options(value)
+
+
+def _separated(text: str, separators: Sequence[str]) -> list[str]:
+    """Splits at line breaks, or else at the first of the separators that occurs outside brackets, quotes and maths."""
+    if "\n" in text:
+        return [line.strip() for line in text.split("\n") if line.strip()]
+    hidden = _QUOTED.sub(lambda match: "_" * len(match[0]), text)
+    depths = list(accumulate((character in "([{") - (character in ")]}") for character in hidden))
+    for separator in separators:
+        if cuts := [match.span() for match in re.finditer(re.escape(separator), hidden) if depths[match.start()] <= 0]:
+            ends = [0, *chain.from_iterable(cuts), len(text)]
+            return [text[start:end] for start, end in zip(ends[::2], ends[1::2], strict=True)]
+    return [text]
 
 
 def _options(values: list[Any], labels: Any = None) -> Options | None:

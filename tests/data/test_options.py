@@ -160,3 +160,22 @@ def test_any_options_survive_any_form(texts, form, data):
     answer = data.draw(st.sampled_from([LETTERS[right], texts[right]]))
     ((prompt, letter),) = pairs(from_rows([{"question": "Q?", "options": form(texts), "answer": answer}]))
     assert ([line[3:] for line in prompt.split("\n")[1:]], letter) == (texts, LETTERS[right])
+
+
+@pytest.mark.parametrize(
+    ("separator", "texts"),
+    [
+        (", ", ["(1, 2)", "(3, 4)"]),
+        (", ", ["P(A|B)", "P(B|A)"]),
+        (", ", ['"Paris, France"', '"Rome, Italy"']),
+        ("; ", ["$|x|$", "$|y|$"]),
+        (", ", ["[0; 1)", "[1; 2]"]),
+        ("|", ["$5", "$10", "$15"]),
+        ("\r\n\r\n", ["oak", "pear"]),
+    ],
+)
+def test_options_in_one_text_are_not_split_inside_brackets_quotes_or_maths(separator, texts):
+    shown = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False))
+    assert pairs(from_rows([{"question": "Q?", "options": separator.join(texts), "answer": "B"}])) == [
+        (f"Q?\n{shown}", "B")
+    ]
