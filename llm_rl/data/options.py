@@ -62,6 +62,8 @@ class OptionColumns:
         if self.form == "a column each":
             return _options(values)
         wrong = [decoded(value) if len(values) == 2 else value for value in values[1:]]
+        if len(values) == 2 and isinstance(wrong[0], str) and canonical(self.names[1]).endswith("s"):
+            wrong = [_separated(wrong[0], ("|", ";"))]  # a comma may be part of a single one
         wrong = [text for value in wrong for text in (value if isinstance(value, list) else [value])]
         if not (wrong := [text for text in wrong if not is_empty(text)]):
             return None

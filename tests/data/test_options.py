@@ -179,3 +179,10 @@ def test_options_in_one_text_are_not_split_inside_brackets_quotes_or_maths(separ
     assert pairs(from_rows([{"question": "Q?", "options": separator.join(texts), "answer": "B"}])) == [
         (f"Q?\n{shown}", "B")
     ]
+
+
+def test_wrong_answers_in_one_cell_are_an_option_each():
+    row = {"question": "Q?", "Correct Answer": "pear", "Incorrect Answers": "oak; iron"}
+    [(asked, letter)] = pairs(from_rows([row]))
+    assert sorted(line[3:] for line in asked.splitlines()[1:]) == sorted(TEXTS)
+    assert f"{letter}. pear" in asked
