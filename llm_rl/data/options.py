@@ -25,6 +25,8 @@ _KEY_PREFIX = re.compile(r"^(?:option|choice)[ _]?", re.IGNORECASE)
 # The dollar signs of prices, as in "$5|$10", open no maths.
 _QUOTED = re.compile(r'"[^"]*+"|\$(?!\s)[^$]++(?<!\s)\$(?!\d)')
 _CUT_OFF_LIST = re.compile(r"""[\[{]\s*+['"\[{]""")
+# As in the ratio "a:b", or where "(a) only" and "(a) and (b)" refer to the question's statements.
+_STARTS_WITH_OWN_LETTER = re.compile(r"[A-Za-z][.:][A-Za-z]\b|\(?[A-Za-z]\) ?(?:only\b|(?:and|or|&|,) \(?[A-Za-z]\b)")
 _UNREADABLE = "options that are not 2 to 26 texts"
 
 
@@ -170,6 +172,8 @@ def _options(values: list[Any], labels: Any = None) -> Options | None:
         raise Unusable(_UNREADABLE)
     texts = [str(value).strip(" \n") for value in values]
     while all(bare := [without_mark(text, letter) or "" for text, letter in zip(texts, LETTERS, strict=False)]):
+        if all(map(_STARTS_WITH_OWN_LETTER.match, texts)):
+            break
         texts = bare
     return Options(texts, [str(label).upper() for label in labels])
 

@@ -186,3 +186,9 @@ def test_wrong_answers_in_one_cell_are_an_option_each():
     [(asked, letter)] = pairs(from_rows([row]))
     assert sorted(line[3:] for line in asked.splitlines()[1:]) == sorted(TEXTS)
     assert f"{letter}. pear" in asked
+
+
+@pytest.mark.parametrize("texts", [["a:b", "b:a"], ["(a) only", "(b) only"], ["(a) and (b)", "(b) and (c)"]])
+def test_a_letter_that_is_part_of_an_option_stays(texts):
+    asked = f"Q?\nA. {texts[0]}\nB. {texts[1]}"
+    assert pairs(from_rows([{"question": "Q?", "options": texts, "answer": "B"}])) == [(asked, "B")]
