@@ -41,10 +41,10 @@ class Options:
 
     def places_in(self, question: str) -> list[int] | None:
         """Returns each option's place among those that the question lists, or None if it does not list them."""
-        texts, listed = [_squeezed(text) for text in self.texts], [_squeezed(text) for text in split_lettered(question)]
-        if len(listed) < len(texts):
+        if len(shown := split_lettered(question)) < len(self.texts):
             return None
-        if all(text in shown for text, shown in zip(texts, listed, strict=False)):
+        texts, listed = [_squeezed(text) for text in self.texts], [_squeezed(text) for text in shown]
+        if "".join(texts).upper() == LETTERS[: len(texts)] or all(map(_starts_with, shown, self.texts)):
             return list(range(len(texts)))
         last = len(texts) - 1  # more of the question may follow it
         places = [listed.index(text) if text in listed else last if text in listed[last] else -1 for text in texts]
@@ -184,3 +184,9 @@ def _counts_up(numbers: list[str]) -> bool:
 
 def _squeezed(text: str) -> str:
     return "".join(text.split())
+
+
+def _starts_with(shown: str, option: str) -> bool:
+    """In whole words and numbers, so that 1 is not found in 21. LaTeX may be around it, and a unit may follow."""
+    words, own = (re.findall(r"\d+|[^\W\d]+", re.sub(r"\\[a-zA-Z]+", " ", text)) for text in (shown, option))
+    return _squeezed(option) in _squeezed(shown) and words[: len(own)] == own

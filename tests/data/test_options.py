@@ -192,3 +192,16 @@ def test_wrong_answers_in_one_cell_are_an_option_each():
 def test_a_letter_that_is_part_of_an_option_stays(texts):
     asked = f"Q?\nA. {texts[0]}\nB. {texts[1]}"
     assert pairs(from_rows([{"question": "Q?", "options": texts, "answer": "B"}])) == [(asked, "B")]
+
+
+@pytest.mark.parametrize(
+    ("question", "texts", "added"),
+    [
+        ("How many are prime? (a) 11 (b) 21", ["1", "2"], "\nA. 1\nB. 2"),
+        ("Given that (a) p is true and (b) q is false, what is pq?", ["true", "false"], "\nA. true\nB. false"),
+        (r"How long? $\textbf{(A)}\ 1 \qquad \textbf{(B)}\ 2$ cm", ["1", "2"], ""),
+        ("Which? A. oak B. pear", ["A", "B"], ""),
+    ],
+)
+def test_lettered_statements_are_not_taken_for_the_options(question, texts, added):
+    assert pairs(from_rows([{"question": question, "options": texts, "answer": "B"}])) == [(question + added, "B")]
