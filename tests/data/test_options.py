@@ -205,3 +205,8 @@ def test_a_letter_that_is_part_of_an_option_stays(texts):
 )
 def test_lettered_statements_are_not_taken_for_the_options(question, texts, added):
     assert pairs(from_rows([{"question": question, "options": texts, "answer": "B"}])) == [(question + added, "B")]
+
+
+def test_letters_that_name_no_option_do_not_replace_the_answer():
+    rows = [{"question": "Q?", "choices": TEXTS, "answer": "pear", "correct": flag} for flag in "YN"]
+    assert pairs(from_rows(rows)) == [(ASKED, "B")] * 2
