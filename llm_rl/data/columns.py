@@ -91,15 +91,18 @@ def find_columns(
     def free(known: Sequence[str], read: Callable[[Any], Any]) -> list[str]:
         return [name for name in finder.present(known) if name not in columns.used() and finder.holds(name, read)]
 
+    def one(known: Sequence[str], read: Callable[[Any], Any]) -> str | None:
+        return min(free(known, read), key=lambda name: not finder.values(name), default=None)  # a filled one first
+
     if prompt:  # a template without {prompt} says all that the question holds
         inputs = free(["input"], plain_text) if canonical(prompt) == "instruction" else []
         columns = replace(columns, passages=tuple(free(_PASSAGE_NAMES, _words)), input=next(iter(inputs), None))
     return replace(
         columns,
-        system=next(iter(free(_SYSTEM_NAMES, _words)), None),
-        history=next(iter(free(["history"], read_history)), None),
-        tools=next(iter(free(["tools", "functions"], read_tools)), None),
-        prefill=next(iter(free(_PREFILL_NAMES, _words)), None),
+        system=one(_SYSTEM_NAMES, _words),
+        history=one(["history"], read_history),
+        tools=one(["tools", "functions"], read_tools),
+        prefill=one(_PREFILL_NAMES, _words),
     )
 
 

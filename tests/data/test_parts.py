@@ -214,3 +214,10 @@ def test_any_rows_give_problems_or_a_message(rows):
     except InputError as error:
         outcome = [str(error)]
     assert all(outcome)
+
+
+def test_an_empty_column_does_not_hide_a_filled_one_of_its_kind():
+    row = {"question": "Q?", "answer": "1", "system": "", "system_prompt": "S.", "tools": None, "functions": [ADD]}
+    [prompt] = from_rows([row])
+    assert prompt.content == [say("system", "S."), ASK]
+    assert prompt.tools == [{"type": "function", "function": ADD}]
