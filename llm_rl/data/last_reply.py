@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from llm_rl.config import LastReply
 from llm_rl.records import Row
+from reward_models import grade
 from reward_models.reasoning import outside_reasoning
 
 _FINAL_ANSWER = re.compile(r"\\boxed\{[^{}]+[{}]|####\s*\S|</answer>|\banswer(?: is:?|:)\s*[^\s:$\\<(]", re.IGNORECASE)
@@ -31,9 +32,11 @@ def kind_of_reply(message: Row, gold: str | None) -> LastReply | None:
 
 def common_prefill(replies: Sequence[tuple[Row, str | None]]) -> str | None:
     """Takes last replies with their gold answers. One text for problems with different answers cannot be finished."""
-    texts, golds = {message["content"] for message, _ in replies}, {gold for _, gold in replies}
-    is_common = len(texts) == 1 and len(golds) > 1 and kind_of_reply(replies[0][0], None) != "reference"
-    return texts.pop() if is_common else None
+    texts, golds = {message["content"] for message, _ in replies}, sorted({gold for _, gold in replies if gold})
+    if len(texts) != 1 or kind_of_reply(replies[0][0], None) == "reference":
+        return None
+    differ = any(not grade(f"\\boxed{{{gold}}}", golds[0]).reward for gold in golds[1:])  # and not just in spelling
+    return texts.pop() if differ else None
 
 
 def kind_of_replies(replies: Sequence[tuple[Row, str | None]], in_transcripts: bool) -> LastReply | None:

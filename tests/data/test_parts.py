@@ -221,3 +221,9 @@ def test_an_empty_column_does_not_hide_a_filled_one_of_its_kind():
     [prompt] = from_rows([row])
     assert prompt.content == [say("system", "S."), ASK]
     assert prompt.tools == [{"type": "function", "function": ADD}]
+
+
+@pytest.mark.parametrize("other", ["Yes", None])
+def test_one_reply_for_one_answer_is_no_prefill(other):
+    rows = [{"messages": [ASK, say("assistant", "Yes")], "answer": answer} for answer in ("yes", "yes", other)]
+    assert {prompt.prefill for prompt in from_rows(rows)} == {""}
