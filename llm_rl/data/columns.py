@@ -181,13 +181,13 @@ def _find_prompt(finder: _Finder, layout: Layout) -> str | None:
     if layout.prompt_column:
         return finder.named(layout.prompt_column, "Set data.prompt_column to")
     present = finder.present(PROMPT_NAMES)
-    if not any(_question(value) for name in present for value in finder.values(name)):
+    if not any(question_in(value) for name in present for value in finder.values(name)):
         present = finder.present(_RARER_PROMPT_NAMES) or present
     if (inputs := finder.present(["input"])) and (instructions := finder.present(["instruction"])):
-        pairs = [(_question(row.get(instructions[0])), _question(row.get(inputs[0]))) for row in finder.sample]
+        pairs = [(question_in(row.get(instructions[0])), question_in(row.get(inputs[0]))) for row in finder.sample]
         if any(instruction and instruction not in (given or "") for instruction, given in pairs):
             present.remove(inputs[0])  # Alpaca's layout, where the two are halves of one prompt
-    return finder.choose("prompt", present, True, _question)
+    return finder.choose("prompt", present, True, question_in)
 
 
 def _find_options(finder: _Finder, layout: Layout, shown: Sequence[str]) -> OptionColumns | None:
@@ -283,7 +283,7 @@ def _agree(first: list[str | None], second: list[str | None], role: str) -> bool
     return bool(pairs) and same >= _AGREEMENT * len(pairs)
 
 
-def _question(value: Any) -> str | None:
+def question_in(value: Any) -> str | None:
     """Returns the text of a prompt, or of a conversation's last message that is not the assistant's."""
     if is_conversation(value):
         asked = [message for message in _tried(read_messages, value) or () if message["role"] != "assistant"]

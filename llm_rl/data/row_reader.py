@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_rl.config import LastReply, Layout
 from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
-from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text
+from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text, question_in
 from llm_rl.data.last_reply import common_prefill, kind_of_replies, kind_of_reply
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
 from llm_rl.data.option_answers import Kind, answer_kind, chosen_options
@@ -181,10 +181,10 @@ class RowReader:
     def _add_surroundings(self, reading: Reading, row: Row) -> None:
         """Adds the earlier turns, the system prompt, the tools and the prefill that columns of their own hold."""
         columns = self.columns
-        if not is_empty(history := decoded(value_at(row, columns.history))):
+        if history := self._earlier_turns(reading, row):
             messages = as_messages(reading.content)
             start = int(messages[0]["role"] == "system")
-            reading.content = [*messages[:start], *read_history(history), *messages[start:]]
+            reading.content = [*messages[:start], *history, *messages[start:]]
             reading.extras += ("earlier turns",)
         messages = as_messages(reading.content)
         own = messages[0]["content"] if messages[0]["role"] == "system" else None
@@ -197,6 +197,17 @@ class RowReader:
         if (prefill := _new_text(reading, row, columns.prefill, "")) and prefill != reading.prefill:
             reading.prefill += prefill
 
+    def _earlier_turns(self, reading: Reading, row: Row) -> Messages:
+        """A log may end with the row's own question and its reply, which would show the model the answer."""
+        if is_empty(history := decoded(value_at(row, self.columns.history))):
+            return []
+        turns = read_history(history)
+        last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+        if last is None or turns[last]["content"].strip() != question_in(value_at(row, self.columns.prompt)):
+            return turns
+        reading.hides_a_reply |= last + 1 < len(turns)
+        return turns[:last]
+
     def _answers_with_options(self, table: Table) -> Iterator[tuple[Any, Options]]:
         for row in table:
             with suppress(Unusable):
@@ -205,7 +216,7 @@ class RowReader:
 
     def _last_replies(self, rows: Sequence[Row]) -> Iterator[tuple[Row, str | None]]:
         """Yields the assistant messages that end these rows' conversations, each with its gold answer."""
-        hiding = replace(self, last_reply="reference")
+        hiding = replace(self, last_reply="reference", columns=replace(self.columns, history=None))
         for row in rows:
             with suppress(Unusable):
                 if (reading := hiding.read(row, 0)).hides_a_reply:

@@ -227,3 +227,12 @@ def test_an_empty_column_does_not_hide_a_filled_one_of_its_kind():
 def test_one_reply_for_one_answer_is_no_prefill(other):
     rows = [{"messages": [ASK, say("assistant", "Yes")], "answer": answer} for answer in ("yes", "yes", other)]
     assert {prompt.prefill for prompt in from_rows(rows)} == {""}
+
+
+def test_a_history_that_ends_with_the_question_does_not_show_its_reply():
+    rows = [
+        {"question": "Q?", "history": [*earlier, ["Q?", "It is 4."]], "answer": "4"} for earlier in ([], [["P?", "3"]])
+    ]
+    problems = from_rows(rows)
+    assert [prompt.content for prompt in problems] == ["Q?", [say("user", "P?"), say("assistant", "3"), ASK]]
+    assert problems.hidden_replies == 2
