@@ -18,7 +18,8 @@ HEADER_SEARCH_ROWS = 20
 TOTALS = "a spreadsheet's totals"
 
 _LONGEST_NAME = 50
-_COUNT = r"[\s:.=(]*+(?:\d[\d.,]*+\s*+[a-z]*+\)?)?"
+# One number, since "Mean 2,4,6" is a problem.
+_COUNT = r"[\s:.=(]*+(?:\d++(?:[.,]\d{3})*(?:[.,]\d++)?\s*+[a-z]*+\)?)?"
 _TOTAL = re.compile(rf"(?:grand |sub-? ?)?totals?(?: (?:rows|questions|problems))?{_COUNT}", re.IGNORECASE)
 _SUMMARY = re.compile(
     rf"(?:sum|average|avg|mean|count|summe|gesamt|totale|totaal|итого|合计|总计|合計){_COUNT}", re.IGNORECASE

@@ -66,3 +66,8 @@ def test_a_column_without_a_header_is_named_and_a_lost_backslash_is_not_trimmed(
     (tmp_path / "a.csv").write_text("question,,answer\nQ?,hint,\frac{3}{4}\n")
     assert pairs(from_source(tmp_path / "a.csv")) == [("Q?", r"\frac{3}{4}")]
     assert "without a header: number 2" in caplog.text
+
+
+def test_a_terse_problem_is_no_row_of_totals(tmp_path):
+    (tmp_path / "a.csv").write_text('question,answer\n"Mean 2,4,6",4\nSum 1..3,6\n"Total: 1,234.5",10\n')
+    assert pairs(from_source(tmp_path / "a.csv")) == [("Mean 2,4,6", "4"), ("Sum 1..3", "6")]
