@@ -22,11 +22,11 @@ _MARKS = [
 ]
 _NUMBER_MARK = re.compile(r"(?<!\S)\(?(\d\d?)[).] ")
 _KEY_PREFIX = re.compile(r"^(?:option|choice)[ _]?", re.IGNORECASE)
-# The dollar signs of prices, as in "$5|$10", open no maths.
-_QUOTED = re.compile(r'"[^"]*+"|\$(?!\s)[^$]++(?<!\s)\$(?!\d)')
+# Prices and inches, as in $5|$10 and 5", 6", open no maths and no quote.
+_QUOTED = re.compile(r'(?<!\w)(?:"[^"]*+"|\$(?!\s)[^$]++(?<!\s)\$(?!\d))')
 _CUT_OFF_LIST = re.compile(r"""[\[{]\s*+['"\[{]""")
 # As in the ratio "a:b", or where "(a) only" and "(a) and (b)" refer to the question's statements.
-_STARTS_WITH_OWN_LETTER = re.compile(r"[A-Za-z][.:][A-Za-z]\b|\(?[A-Za-z]\) ?(?:only\b|(?:and|or|&|,) \(?[A-Za-z]\b)")
+_STARTS_WITH_OWN_LETTER = re.compile(r"[A-Za-z](?::[A-Za-z])+$|\(?[A-Za-z]\) ?(?:only\b|(?:and|or|&|,) \(?[A-Za-z]\b)")
 _UNREADABLE = "options that are not 2 to 26 texts"
 
 

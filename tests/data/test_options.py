@@ -171,6 +171,8 @@ def test_any_options_survive_any_form(texts, form, data):
         ("; ", ["$|x|$", "$|y|$"]),
         (", ", ["[0; 1)", "[1; 2]"]),
         ("|", ["$5", "$10", "$15"]),
+        ("|", ["5$", "10$", "15$"]),
+        (", ", ['5"', '6"', '7"']),
         ("\r\n\r\n", ["oak", "pear"]),
     ],
 )
@@ -210,3 +212,8 @@ def test_lettered_statements_are_not_taken_for_the_options(question, texts, adde
 def test_letters_that_name_no_option_do_not_replace_the_answer():
     rows = [{"question": "Q?", "choices": TEXTS, "answer": "pear", "correct": flag} for flag in "YN"]
     assert pairs(from_rows(rows)) == [(ASKED, "B")] * 2
+
+
+def test_a_mark_before_a_variable_is_removed():
+    row = {"question": "Q?", "options": ["A.x=1", "B.x=2"], "answer": "B"}
+    assert pairs(from_rows([row])) == [("Q?\nA. x=1\nB. x=2", "B")]
