@@ -266,11 +266,15 @@ def _find_right_option(finder: _Finder, options: OptionColumns) -> str | None:
     """Returns a column of letters if there is one. None leaves the choice to the usual names for an answer."""
     if not (rows := [(row, read) for row in finder.sample if (read := _tried(options.read, row))]):
         return None
+
+    def names_options(name: str) -> bool:
+        return any("label" in ways_to_read(value_at(row, name), read) for row, read in rows)
+
     usual = [name for name in finder.present(ANSWER_NAMES) if finder.values(name) and canonical(name) != "solution"]
     own = [name for name in finder.present(_RIGHT_OPTION_NAMES) if finder.values(name)]
     lettered = [name for name in usual + own if all(is_letter(value_at(row, name)) for row in finder.sample)]
     # Y and N under `correct` say whether someone got it right.
-    lettered = [name for name in lettered if any("label" in ways_to_read(value_at(row, name), o) for row, o in rows)]
+    lettered = [name for name in lettered if name in usual or names_options(name)]
     if lettered:
         return finder.choose("answer", lettered, None, lambda value: value.strip("(). ").upper())
     return None if usual else next(iter(own), None)

@@ -217,3 +217,8 @@ def test_letters_that_name_no_option_do_not_replace_the_answer():
 def test_a_mark_before_a_variable_is_removed():
     row = {"question": "Q?", "options": ["A.x=1", "B.x=2"], "answer": "B"}
     assert pairs(from_rows([row])) == [("Q?\nA. x=1\nB. x=2", "B")]
+
+
+def test_an_answer_of_one_letter_is_not_overruled_by_a_label():
+    with pytest.raises(InputError, match="several answer columns"):
+        from_rows([{"question": "Q?", "choices": ["x", "y"], "answer": "y", "label": "A"}])
