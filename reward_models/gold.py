@@ -89,7 +89,9 @@ def _bare_gold(text: str) -> str | None:
     # The words of a list such as "3 red beads, 4 blue beads" are counted for each member.
     members = re.split(r",(?= ?\d)|\b(?:or|and)\b(?= ?\S*[\d=<>])", without_domain(tidied)[0])
     words = max(sum(map(is_word, re.findall(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}", member))) for member in members)
-    is_prose = words > _MAX_GOLD_WORDS or (words > 1 and re.match(r"[A-Z][a-z]+ [^$]*\$[^$]+\$", text))
+    is_prose = words > _MAX_GOLD_WORDS or (
+        words > 1 and re.match(r"[A-Z][a-z]+ [^$]*\$[^$]+\$|The answer is not ", text)
+    )
     if is_prose or _NO_GOLD.fullmatch(tidied) or re.search("[\0-\b\v\f\x0e-\x1f]", text):
         return None
     # A gold that fails against its own boxed form, such as one with unbalanced braces, could never be earned.

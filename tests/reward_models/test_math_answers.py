@@ -164,6 +164,7 @@ def test_a_recipe_can_require_one_format():
                 {},
                 [],
                 ["3", "4"],
+                "The answer is not 5.",
                 "The answer is left to the reader as an exercise.",
             )
         ],
