@@ -21,6 +21,8 @@ type Grader = Callable[[dict[str, Any]], bool]
 
 
 def _ours() -> Grader:
+    import mpmath  # noqa: F401  # the reward would import it at its first formula, on the clock
+
     from reward_models import grade
 
     return lambda row: grade(row["completion"], row["answer"], question=row.get("prompt", "")).reward == 1

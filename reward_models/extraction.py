@@ -17,7 +17,7 @@ Format = Literal["boxed", "tags", "hash", "line"]
 
 _MAX_MARKS = 32
 _OPENING = re.compile(
-    r"(?P<boxed>\\(?:boxed|fbox)(?![a-zA-Z])[ ]{0,4})|(?P<tags><answer>)|(?P<hash>(?<!#)####(?!#))", re.IGNORECASE
+    r"\\(?P<boxed>(?i:boxed|fbox)(?![a-zA-Z])[ ]{0,4})|<(?P<tags>(?i:answer)>)|#(?P<hash>(?<!##)###(?!#))"
 )
 _BARE_ARGUMENT = re.compile(r"[^\s$\\{}]{0,100}")
 _OPENING_TAG = re.compile(r"<answer>", re.IGNORECASE)

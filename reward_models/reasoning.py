@@ -2,12 +2,12 @@
 
 import re
 
+# Each branch starts with a literal character, which lets the search skip all others quickly.
 REASONING_TAG = re.compile(
-    r"<(/?)(?:think|thinking|reasoning|thought)>|\[(/?)THINK\]|<\|(?:begin|(end))_of_thought\|>"
-    r"|<\|channel>(?:thought\b)?|(<channel\|>)"  # Gemma 4
-    r"|(?:<\|start\|>assistant)?<\|channel\|>(?:analysis|(final))[^<>]{0,40}(?:<\|message\|>|\Z)"  # gpt-oss
-    r"|(?-i:\Aanalysis(?=[A-Z])|(assistantfinal))",  # gpt-oss, decoded without its special tokens
-    re.IGNORECASE,
+    r"<(?i:(/?)(?:think|thinking|reasoning|thought)>|\|(?:begin|(end))_of_thought\|>)|\[(/?)(?i:THINK)\]"
+    r"|<\|channel>(?:thought\b)?|<(channel)\|>"  # Gemma 4
+    r"|<(?:\|start\|>assistant<)?\|channel\|>(?:analysis|(final))[^<>]{0,40}(?:<\|message\|>|\Z)"  # gpt-oss
+    r"|a(?<=\Aa)nalysis(?=[A-Z])|assistant(final)"  # gpt-oss, decoded without its special tokens
 )
 """Matches a mark that opens or closes reasoning. Only a closing one fills a group."""
 
