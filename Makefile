@@ -14,6 +14,7 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 test-vllm: install-vllm
 	.venv-vllm/bin/pytest -q --no-skips -m "$(NEEDS_EXTRAS)" $(ARGS)

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.isolation import Isolate
 from benchmarks.sides import Batch, Timing, time_ours, time_trl
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def contest(isolate: Isolate, recipe: Recipe, batch: Batch, ranking: Sequence[Se
     results = {"llm-rl": _summary(ours), "trl": _summary(theirs)}
     return {
         "prompt_tokens": sum(len(group.prompt.token_ids) for group in batch.groups),
-        "completion_tokens": sum(len(c.token_ids) for group in batch.groups for c in group.completions),
+        "completion_tokens": sum(len(c.token_ids) for group in batch.groups for c in group.episodes),
         "trl_best": str(candidates[0]),
         **results,
         "gradient_difference": gradient_difference(ours[0], theirs[0]),

@@ -13,15 +13,16 @@ from typing import Any
 
 import llm_rl
 from benchmarks.isolation import in_fresh_process
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.evaluation.comparisons import paired
-from llm_rl.evaluation.held_out import evaluation_requests
+from llm_rl.evaluation.eval_requests import evaluation_requests
 from llm_rl.evaluation.scores import Scores
-from llm_rl.job import prepare_job
+from llm_rl.planning.run_plan import plan_run
 from llm_rl.policy.description import compute_dtype
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
 from llm_rl.records import Row
-from llm_rl.sampling import vllm_engine, vllm_settings
+from llm_rl.sampling.vllm import settings as vllm_settings
+from llm_rl.sampling.vllm import startup as vllm_engine
 
 MODEL, PROBLEMS, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 200, 256
 
@@ -37,17 +38,17 @@ def generate(data: str) -> Row:
     sampling = {"prompts_per_step": 32, "group_size": 2, "max_new_tokens": TOKENS}
     settings = {"model": {"name": MODEL}, "data": {"eval": data}, "evaluation": {"limit": PROBLEMS}}
     recipe, ranks = load_recipe(settings | {"sampling": sampling}), Ranks.join()
-    job = prepare_job(recipe, trains=False)
-    requests = evaluation_requests(job.eval_prompts, recipe)
-    arguments: dict[str, Any] = {"max_model_len": job.longest_rollout, "skip_tokenizer_init": True}
+    plan = plan_run(recipe, trains=False)
+    requests = evaluation_requests(plan.eval_prompts, recipe)
+    arguments: dict[str, Any] = {"max_model_len": plan.longest_rollout, "skip_tokenizer_init": True}
     if ranks.device.type == "cpu":  # without these it is slower
-        arguments |= vllm_settings.cpu_arguments(recipe, job.model, ranks, job.longest_rollout) | {"max_num_seqs": 64}
+        arguments |= vllm_settings.cpu_arguments(recipe, plan.model, ranks, plan.longest_rollout) | {"max_num_seqs": 64}
     started = time.perf_counter()
     vllm_engine.prepare_environment()
     import vllm
 
     engine = vllm.LLM(MODEL, dtype=compute_dtype(recipe.model, ranks.device), **arguments)
-    stop = sorted(job.model.stop_ids)
+    stop = sorted(plan.model.stop_ids)
     greedy = vllm.SamplingParams(temperature=0, max_tokens=TOKENS, stop_token_ids=stop, detokenize=False)
     outputs = engine.generate([{"prompt_token_ids": r.prompt.token_ids} for r in requests], greedy, use_tqdm=False)
     tokens = sum(len(output.outputs[0].token_ids) for output in outputs)

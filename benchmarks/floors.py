@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.sides import clock
 from llm_rl.policy.description import cache_bytes_per_token
-from llm_rl.policy.stem import common_stem
+from llm_rl.policy.shared_prefix import common_prefix
 from llm_rl.records import Group
 
 
@@ -57,10 +57,10 @@ def update_floor(config: Any, groups: Sequence[Group], with_reference: bool, cei
 def _forward_operations(config: Any, groups: Sequence[Group]) -> int:
     """Counts each prompt once, what all prompts begin with once, and nothing that is computed a second time."""
     layers, output_layer = _matrix_weights(config)
-    stem = len(common_stem(group.prompt.token_ids for group in groups))
+    stem = len(common_prefix(group.prompt.token_ids for group in groups))
     tokens, scored, pairs = stem, 0, _keys_seen(0, stem)
     for group in groups:
-        prompt, lengths = len(group.prompt.token_ids), [len(c.token_ids) for c in group.completions]
+        prompt, lengths = len(group.prompt.token_ids), [len(c.token_ids) for c in group.episodes]
         tokens += prompt - stem + sum(lengths) - len(lengths)
         scored += sum(lengths)
         pairs += _keys_seen(stem, prompt - stem) + sum(_keys_seen(prompt, length - 1) for length in lengths)
@@ -74,7 +74,7 @@ def sampling_floor(config: Any, groups: Sequence[Group], dtype: torch.dtype, cei
     """
     steps = cached = 0
     for group in groups:
-        own = [len(completion.token_ids) - 1 for completion in group.completions]
+        own = [len(completion.token_ids) - 1 for completion in group.episodes]
         steps = max(steps, max(own) + 1)
         cached += max(own) * len(group.prompt.token_ids) + sum(_keys_seen(0, count) for count in own)
     read = steps * sum(_matrix_weights(config)) * dtype.itemsize + cached * cache_bytes_per_token(config, dtype)

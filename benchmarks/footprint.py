@@ -20,11 +20,11 @@ import torch
 
 from benchmarks.isolation import in_fresh_process
 from benchmarks.synthetic import save_random_model
-from llm_rl.checking import planned_ranks
-from llm_rl.footprint import GIB, Footprint
-from llm_rl.job import prepare_job
-from llm_rl.memory import fitted
-from llm_rl.recipe import load_recipe, write_recipe
+from llm_rl.cli.check import planned_ranks
+from llm_rl.config.recipe_files import load_recipe, write_recipe
+from llm_rl.planning.memory_estimate import GIB, MemoryEstimate
+from llm_rl.planning.memory_settings import fitted
+from llm_rl.planning.run_plan import plan_run
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.backends import choose_backend
 
@@ -69,9 +69,9 @@ def measure(case: str, folder: Path, scale: str) -> dict[str, Any]:
             "run": {"dir": run, "steps": 2},
         }
         write_recipe(recipe := load_recipe(settings, overrides), folder / "recipe.yaml")
-        job, ranks = prepare_job(recipe), planned_ranks(launch, count, None)
-        backend = choose_backend(recipe, job.model, ranks)
-        footprint = fitted(Footprint.of(recipe, job.model, backend, ranks, job.longest_rollout))
+        plan, ranks = plan_run(recipe), planned_ranks(launch, count, None)
+        backend = choose_backend(recipe, plan.model, ranks)
+        footprint = fitted(MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout))
         accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", launch]
         options = ["--num_processes", str(count), "--main_process_port", "0"]
         command = [*accelerate, *options, "-m", "llm_rl", "train", str(folder / "recipe.yaml")]

@@ -24,10 +24,10 @@ from benchmarks.isolation import on_emptied_gpu
 from benchmarks.sampling import time_embedded, time_generate
 from benchmarks.sides import Batch, time_ours
 from benchmarks.synthetic import Lengths, random_groups, save_random_model
-from llm_rl.config import Recipe
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import compute_dtype, describe_model
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
 
 Row = dict[str, Any]
 

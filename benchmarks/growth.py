@@ -18,12 +18,12 @@ import reward_models
 from benchmarks.floors import Ceilings, update_floor
 from benchmarks.footprint import mixed
 from benchmarks.isolation import in_fresh_process
-from llm_rl.config import Recipe
-from llm_rl.job import prepare_job
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
 from llm_rl.learner.update import Learner
-from llm_rl.recipe import load_recipe
+from llm_rl.planning.run_plan import plan_run
 from llm_rl.records import Group, Row
-from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 
 SMALL = {"prompts_per_step": 4, "group_size": 4, "max_new_tokens": 32}
 
@@ -56,7 +56,7 @@ def measure(recipe: Recipe) -> Row:
         row = llm_rl.train(recipe, run, rewards=[reward_models.math_reward, mixed]).metrics[-1]
     in_the_model = spent["sample"] + spent["update"] - spent["_minibatches"]
     return {
-        "teraoperations": update_floor(prepare_job(recipe).model.config, groups, True, Ceilings(1e12, 1)),
+        "teraoperations": update_floor(plan_run(recipe).model.config, groups, True, Ceilings(1e12, 1)),
         **{key: row[key] for key in ("step_seconds", "peak_memory_gib")},
         "outside_the_model": 1 - in_the_model / row["step_seconds"],
     }

@@ -21,8 +21,8 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 
+from llm_rl.config.recipe_files import load_recipe, recipe_tree
 from llm_rl.evaluation.scores import Scores
-from llm_rl.recipe import load_recipe, recipe_tree
 from llm_rl.records import Row
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.history import Period

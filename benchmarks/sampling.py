@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from benchmarks.sides import Batch, clock, peak_gib
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import compute_dtype, describe_model
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
 from llm_rl.sampling.backends import start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
 
@@ -24,7 +24,7 @@ _DECODING_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 def time_embedded(recipe: Recipe, batch: Batch) -> dict[str, Any]:
     ranks, endless = Ranks.join(), dataclasses.replace(describe_model(recipe.model.name), stop_ids=frozenset())
     sampler = start_sampler("embedded", load_policy(endless, recipe, ranks), recipe, ranks, batch.longest_rollout)
-    rows = [(group.prompt, len(c.token_ids)) for group in batch.groups for c in group.completions]
+    rows = [(group.prompt, len(c.token_ids)) for group in batch.groups for c in group.episodes]
 
     def sample(limit: int) -> None:
         sampler.sample([Request(p, 1, min(length, limit), 1.0, derive_seed(i)) for i, (p, length) in enumerate(rows)])
@@ -37,7 +37,7 @@ def time_generate(recipe: Recipe, batch: Batch) -> dict[str, Any]:
     device = Ranks.join().device
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=compute_dtype(recipe.model, device))
     model.to(device).generation_config.eos_token_id = None
-    prompts = [group.prompt.token_ids for group in batch.groups for _ in group.completions]
+    prompts = [group.prompt.token_ids for group in batch.groups for _ in group.episodes]
     tokenizer = describe_model(recipe.model.name).tokenizer
     inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(device)
 
@@ -51,5 +51,5 @@ def time_generate(recipe: Recipe, batch: Batch) -> dict[str, Any]:
 def _timed(sample: Callable[[int], None], batch: Batch) -> dict[str, Any]:
     sample(_WARM_UP_TOKENS)
     start = clock()
-    sample(max(len(completion.token_ids) for group in batch.groups for completion in group.completions))
+    sample(max(len(completion.token_ids) for group in batch.groups for completion in group.episodes))
     return {"seconds": round(clock() - start, 3), "peak_gib": round(peak_gib(), 2)}

@@ -24,16 +24,16 @@ from benchmarks.contest import Settings, ranked, sweep_summary, try_trl
 from benchmarks.isolation import in_fresh_process
 from benchmarks.sides import Batch, train_trl_on_prompts
 from benchmarks.update import sample_groups
-from llm_rl.config import Recipe
-from llm_rl.evaluation.held_out import evaluation_requests, evaluation_result
-from llm_rl.job import Job, prepare_job
-from llm_rl.loop import Loop
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.evaluation.eval_requests import evaluation_requests, evaluation_result
+from llm_rl.planning.run_plan import RunPlan, plan_run
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
 from llm_rl.records import Row
 from llm_rl.sampling.backends import start_sampler
 from llm_rl.sampling.protocol import Sampler
+from llm_rl.training.loop import Loop
 
 # The quickstart's batch, with the objective that both sides have by default, but no KL penalty.
 WORKLOAD = [
@@ -64,10 +64,10 @@ class Race:
     def after_step(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         paused_at = time.time()
         self._seconds = paused_at - self._first_step_at - self._judging
-        job, sampler = self._judge
+        plan, sampler = self._judge
         sampler.load_weights(weights, 0)
-        groups = job.grader.score(sampler.sample(evaluation_requests(job.eval_prompts, self._recipe)))
-        self._scores.append(evaluation_result(groups, job)[0]["score"])
+        groups = plan.grader.score(sampler.sample(evaluation_requests(plan.eval_prompts, self._recipe)))
+        self._scores.append(evaluation_result(groups, plan)[0]["score"])
         self._judging += time.time() - paused_at
         if self._scores[-1] >= self._target or len(self._scores) == self._recipe.run.steps:
             raise _Finished
@@ -81,10 +81,10 @@ class Race:
         }
 
     @cached_property
-    def _judge(self) -> tuple[Job, Sampler]:
-        job, ranks = prepare_job(self._recipe), Ranks(Ranks.join().device)
-        policy = load_policy(job.model, self._recipe, ranks)
-        return job, start_sampler("embedded", policy, self._recipe, ranks, job.longest_rollout)
+    def _judge(self) -> tuple[RunPlan, Sampler]:
+        plan, ranks = plan_run(self._recipe), Ranks(Ranks.join().device)
+        policy = load_policy(plan.model, self._recipe, ranks)
+        return plan, start_sampler("embedded", policy, self._recipe, ranks, plan.longest_rollout)
 
 
 def race_ours(recipe: Recipe, target: float) -> Row:
@@ -111,7 +111,7 @@ def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
     race = Race(recipe, target)
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **columns: Any) -> list[Any]:
-        cut_off = [ids[-1] not in job.model.stop_ids for ids in completion_ids]
+        cut_off = [ids[-1] not in plan.model.stop_ids for ids in completion_ids]
         return reward_models.math_reward(completions, columns["prompts"], cut_off, answer=columns["answer"])
 
     class Judge(transformers.TrainerCallback):
@@ -121,9 +121,9 @@ def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
         def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
             race.after_step(model.state_dict().items())
 
-    job = prepare_job(recipe)
+    plan = plan_run(recipe)
     with suppress(_Finished):
-        train_trl_on_prompts(job, job.last_step(0, 0), settings.micro_batch, settings.weights, reward, Judge())
+        train_trl_on_prompts(plan, plan.last_step(0, 0), settings.micro_batch, settings.weights, reward, Judge())
     return race.result()
 
 

@@ -14,18 +14,19 @@ import torch
 from torch import Tensor
 
 from llm_rl.algorithms.advantages import group_advantages
-from llm_rl.config import Recipe
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
 from llm_rl.data.chat_text import with_system_prompt
-from llm_rl.footprint import Footprint
-from llm_rl.job import Job
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.update import Learner
-from llm_rl.memory import fitted
+from llm_rl.planning.memory_estimate import MemoryEstimate
+from llm_rl.planning.memory_settings import fitted
+from llm_rl.planning.run_plan import RunPlan
 from llm_rl.policy.description import compute_dtype, describe_model
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
 from llm_rl.records import Group, rollouts_of
-from llm_rl.sampling import vllm_engine, vllm_settings
+from llm_rl.sampling.vllm import settings as vllm_settings
+from llm_rl.sampling.vllm import startup as vllm_engine
 
 _GRADIENT_STRIDE = 101
 
@@ -39,13 +40,13 @@ class Batch:
     @property
     def rewards(self) -> list[list[float]]:
         return [
-            [float(slot >= self.flat and index % 2) for index in range(len(group.completions))]
+            [float(slot >= self.flat and index % 2) for index in range(len(group.episodes))]
             for slot, group in enumerate(self.groups)
         ]
 
     @property
     def longest_rollout(self) -> int:
-        return max(len(g.prompt.token_ids) + len(c.token_ids) for g in self.groups for c in g.completions)
+        return max(len(g.prompt.token_ids) + len(c.token_ids) for g in self.groups for c in g.episodes)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def peak_gib() -> float:
 def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
     ranks, marks, norms = Ranks.join(), [], []
     model = describe_model(recipe.model.name)
-    recipe = fitted(Footprint.of(recipe, model, "embedded", ranks, batch.longest_rollout)).recipe
+    recipe = fitted(MemoryEstimate.of(recipe, model, "embedded", ranks, batch.longest_rollout)).recipe
     policy = load_policy(model, recipe, ranks)
     if recipe.memory.activation_checkpointing:
         policy.recompute_activations()
@@ -94,7 +95,7 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
 
     marks = []
     gradients: list[np.ndarray] = []
-    pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
+    pairs = [(group.prompt, completion) for group in batch.groups for completion in group.episodes]
     replayed = {
         "prompt_ids": [prompt.token_ids for prompt, _ in pairs],
         "completion_ids": [completion.token_ids for _, completion in pairs],
@@ -125,16 +126,18 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
     return Timing(_intervals(marks), peak_gib(), trainer.state.log_history[0]["grad_norm"], gradients[0])
 
 
-def train_trl_on_prompts(job: Job, steps: int, micro_batch: int, weights: str, reward: Any, callback: Any) -> None:
+def train_trl_on_prompts(plan: RunPlan, steps: int, micro_batch: int, weights: str, reward: Any, callback: Any) -> None:
     """TRL samples for itself, with the job's sampler, from the prompts that llm-rl would take."""
     import datasets
 
-    recipe, prompts = job.recipe, job.train_prompts(range(steps * job.recipe.sampling.prompts_per_step))
+    recipe, prompts = plan.recipe, plan.train_prompts(range(steps * plan.recipe.sampling.prompts_per_step))
     rows = [{"prompt": with_system_prompt(p.content, recipe.data.system_prompt), "answer": p.answer} for p in prompts]
     options: dict[str, Any] = {"max_steps": steps, "shuffle_dataset": False, "seed": recipe.run.seed}
     if recipe.sampling.backend == "vllm":
-        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": job.longest_rollout}
-        _give_trl_our_engine_settings(vllm_settings.cpu_arguments(recipe, job.model, Ranks.join(), job.longest_rollout))
+        options |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": plan.longest_rollout}
+        _give_trl_our_engine_settings(
+            vllm_settings.cpu_arguments(recipe, plan.model, Ranks.join(), plan.longest_rollout)
+        )
     parts = {"reward_funcs": reward, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [callback]}
     train_with_trl(recipe, micro_batch, weights, options, **parts)
 

@@ -24,10 +24,10 @@ from benchmarks.footprint import mixed
 from benchmarks.isolation import Turn, in_fresh_process, in_turns
 from benchmarks.sides import Batch, clock, peak_gib, train_trl_on_prompts
 from benchmarks.update import sample_groups
-from llm_rl.config import Recipe
-from llm_rl.display import ProgressDisplay
-from llm_rl.job import prepare_job
-from llm_rl.recipe import load_recipe
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.planning.run_plan import plan_run
+from llm_rl.training.display import ProgressDisplay
 
 Row = dict[str, Any]
 
@@ -64,7 +64,7 @@ def our_steps(recipe: Recipe, steps: int, turn: Turn) -> list[Row]:
 def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> list[Row]:
     import transformers
 
-    job, rows = prepare_job(recipe), []
+    plan, rows = plan_run(recipe), []
     marks: dict[str, float] = {}
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -81,7 +81,7 @@ def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> lis
             turn()
 
     _mark_the_end_of_sampling(marks)
-    train_trl_on_prompts(job, steps, settings.micro_batch, settings.weights, reward, Clock())
+    train_trl_on_prompts(plan, steps, settings.micro_batch, settings.weights, reward, Clock())
     return rows
 
 
@@ -107,7 +107,7 @@ def contest(recipe: Recipe, steps: int, candidates: list[Settings], ceilings: Ce
         candidates, row = ranked(sweep), {"trl_sweep": sweep_summary(sweep)}
     sides = partial(our_steps, recipe, steps + 1), partial(trl_steps, recipe, steps + 1, candidates[0])
     ours, theirs = (_summary(rows[1:]) for rows in in_turns(*sides))
-    config = prepare_job(recipe).model.config
+    config = plan_run(recipe).model.config
     ratios = {f"{key}_ratio": round(theirs[key] / ours[key], 2) for key in ("step", "sampling", "rest", "peak_gib")}
     row |= {"trl_best": str(candidates[0]), "llm-rl": ours, "trl": theirs, **ratios}
     row["sampling_floor"] = round(sampling_floor(config, groups, torch.bfloat16, ceilings), 1)

@@ -21,7 +21,7 @@ from matplotlib.ticker import MaxNLocator
 import llm_rl
 from llm_rl.data.arithmetic import arithmetic_rows
 from llm_rl.records import Row
-from llm_rl.runs.result import TrainingResult
+from llm_rl.training.result import TrainingResult
 
 SEVERAL_UPDATES = {"epochs": 3, "minibatches": 2}
 METHODS: dict[str, Row] = {

@@ -8,11 +8,11 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.records import Completion, Group, Prompt, rollouts_of
+from llm_rl.records import Episode, Group, Prompt, rollouts_of
 
 _END = "<|endoftext|>"
 
@@ -45,7 +45,7 @@ def random_groups(recipe: Recipe, lengths: Lengths) -> list[Group]:
         return rng.choices(range(1, description.config.vocab_size), k=rng.randint(*ends))
 
     for _ in range(recipe.sampling.prompts_per_step):
-        completions = [Completion(tokens(lengths.completion), [], False) for _ in range(recipe.sampling.group_size)]
+        completions = [Episode(tokens(lengths.completion), [], "end_token") for _ in range(recipe.sampling.group_size)]
         groups.append(Group(Prompt("", tokens(lengths.prompt)), completions, weight_version=0))
         rollouts = rollouts_of(groups[-1:], [[0.0] * len(completions)])
         logprobs = scorer(scorer.prepare(rollouts), 1.0).split([len(rollout) for rollout in rollouts])

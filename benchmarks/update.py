@@ -14,11 +14,11 @@ from itertools import islice
 from benchmarks.contest import Settings, contest, ranked, sweep_summary, try_trl
 from benchmarks.isolation import in_fresh_process
 from benchmarks.sides import Batch
-from llm_rl.config import Recipe
-from llm_rl.job import prepare_job
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.planning.run_plan import plan_run
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
 from llm_rl.records import Group
 from llm_rl.sampling.backends import start_sampler
 from llm_rl.sampling.protocol import Request, derive_seed
@@ -27,9 +27,9 @@ SWEEP_GROUPS = 2
 
 
 def sample_groups(recipe: Recipe) -> list[Group]:
-    job, ranks, config = prepare_job(recipe), Ranks.join(), recipe.sampling
-    sampler = start_sampler("embedded", load_policy(job.model, recipe, ranks), recipe, ranks, job.longest_rollout)
-    prompts = enumerate(job.renderer.tokenised(list(islice(job.train[0], config.prompts_per_step))))
+    plan, ranks, config = plan_run(recipe), Ranks.join(), recipe.sampling
+    sampler = start_sampler("embedded", load_policy(plan.model, recipe, ranks), recipe, ranks, plan.longest_rollout)
+    prompts = enumerate(plan.renderer.tokenised(list(islice(plan.train[0], config.prompts_per_step))))
     return sampler.sample(
         [Request(p, config.group_size, config.max_new_tokens, 1.0, derive_seed(i)) for i, p in prompts]
     )

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from llm_rl.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from llm_rl.config.recipe_files import RecipeLike
     from llm_rl.evaluation.report import Evaluation
-    from llm_rl.recipe import RecipeLike
     from llm_rl.rewards.building import GivenReward
-    from llm_rl.runs.result import TrainingResult
+    from llm_rl.training.result import TrainingResult
 
 __all__ = ["InputError", "TrainingError", "evaluate", "train"]
 
@@ -29,8 +29,8 @@ def train(
     `rewards`, `dataset` and `eval_dataset` take the place of the recipe's own.
     """
     # Imported by stages, so that a mistake in the recipe is reported before torch has loaded.
-    from llm_rl.recipe import load_recipe
-    from llm_rl.watchdog import watching_ranks
+    from llm_rl.config.recipe_files import load_recipe
+    from llm_rl.distributed.watchdog import watching_ranks
 
     changes = [overrides] if isinstance(overrides, str) else list(overrides)
     changes += [] if dataset is None else ["data.train=null"]
@@ -39,7 +39,7 @@ def train(
 
     with watching_ranks(loaded.run.patience_seconds):
         from llm_rl.rewards.building import reward_errors_as_input
-        from llm_rl.starting import run_recipe
+        from llm_rl.training.starting import run_recipe
 
         with reward_errors_as_input():
             return run_recipe(loaded, _listed(rewards), dataset, eval_dataset)
@@ -65,8 +65,8 @@ def evaluate(
 
     `data` is a source as in a recipe, or a list of them. `dataset` holds the rows themselves.
     """
-    from llm_rl.config import RunConfig
-    from llm_rl.watchdog import watching_ranks
+    from llm_rl.config.schema import RunConfig
+    from llm_rl.distributed.watchdog import watching_ranks
 
     is_rows = isinstance(data, list) and any(isinstance(row, Mapping) and "name" not in row for row in data)
     if is_rows or hasattr(data, "features"):
@@ -78,7 +78,7 @@ def evaluate(
     report, picture = (Path(name).expanduser() if name else None for name in (json, plot))
 
     with watching_ranks(RunConfig().patience_seconds):
-        from llm_rl.evaluation.command import run_evaluation
+        from llm_rl.evaluation.evaluating import run_evaluation
         from llm_rl.evaluation.plan import Settings
         from llm_rl.rewards.building import reward_errors_as_input
 

@@ -1,3 +1,3 @@
-from llm_rl.cli import run
+from llm_rl.cli.main import run
 
 run()

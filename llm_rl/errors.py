@@ -50,3 +50,8 @@ def writing_to(path: Path) -> Iterator[None]:
             f"Cannot write to {path}: {briefly(error)}\n"
             "If the disk is full, free some of it. The same command then resumes from the newest checkpoint."
         ) from None
+
+
+def printable(text: str) -> str:
+    """Returns users' or models' text with every character that a terminal would act on escaped."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

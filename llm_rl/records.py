@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any, Literal
 
 Row = dict[str, Any]
 Messages = list[dict[str, Any]]
+StopReason = Literal["end_token", "stop_string", "length"]
+"""The model ended its turn, wrote one of `sampling.stop`, or reached `sampling.max_new_tokens`."""
 
 WEIGHTED_SUM = "weighted sum"
 """Stands for the main reward's name where no single reward is the main one."""
 ROLLOUT_KEYS = (
     "group", "source", "prompt", "completion", "answer", "reward", "rewards", "advantage", "tokens", "token_ids",
-    "truncated", "error", "error_cause", "main_reward",
+    "truncated", "stop_reason", "error", "error_cause", "main_reward",
 )  # fmt: skip
 """The rollout log's own fields, which no reward's note may take."""
 
@@ -38,21 +40,41 @@ class Prompt:
     """The names of those that its source lists, or None for all."""
     keys: tuple[int, ...] = ()
     """What a run stores of a prompt that it trains on, to know it again."""
+    id: int | None = None
+    """Its index among the run's training prompts, which a resumed run keeps. None outside training."""
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
+class Episode:
+    """Everything that follows a prompt. A single reply is an episode of one turn.
+
+    With a tool's result at positions 2 and 3, five tokens have the `mask` [1, 1, 0, 0, 1] and three `logprobs`.
+    """
+
     token_ids: list[int]
-    """As sampled, with the stop token if there was one."""
+    """As sampled, with the end token if there was one. They are never decoded and encoded again."""
     logprobs: list[float]
-    """The sampler's own, at the sampling temperature."""
-    truncated: bool
+    """One for each token that the policy drew: the sampler's own, at the sampling temperature."""
+    stop_reason: StopReason
+    mask: list[bool] | None = None
+    """Whether the policy drew each token. None means that it drew them all."""
+    messages: Messages | None = None
+    """The turns after the prompt. None for a single reply, whose text is read from its tokens."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason == "length"
+
+    @property
+    def drawn_ids(self) -> list[int]:
+        """The tokens that the policy drew. Only these reach the output layer and the loss."""
+        return self.token_ids if self.mask is None else list(compress(self.token_ids, self.mask))
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
     prompt: Prompt
-    completions: list[Completion]
+    episodes: list[Episode]
     weight_version: int
 
 
@@ -108,14 +130,14 @@ class Rollout:
     """One completion on its way to the loss. It no longer needs the rest of its group."""
 
     prompt_ids: tuple[int, ...]
-    completion: Completion
+    episode: Episode
     advantages: list[float]
     """One a token."""
     reward: float | None = None
     """For a critic."""
 
     def __len__(self) -> int:
-        return len(self.completion.token_ids)
+        return len(self.episode.token_ids)
 
 
 def rollouts_of(
@@ -124,8 +146,8 @@ def rollouts_of(
     """Gives each completion's advantage to all its tokens. Where a group has none, they are zero."""
     rollouts = []
     for group, values, scores in zip_longest(groups, advantages, rewards):
-        prompt_ids, count = tuple(group.prompt.token_ids), len(group.completions)
-        rows = zip(group.completions, values or [0.0] * count, scores or [None] * count, strict=True)
+        prompt_ids, count = tuple(group.prompt.token_ids), len(group.episodes)
+        rows = zip(group.episodes, values or [0.0] * count, scores or [None] * count, strict=True)
         rollouts += [Rollout(prompt_ids, c, [advantage] * len(c.token_ids), reward) for c, advantage, reward in rows]
     return rollouts
 

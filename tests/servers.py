@@ -8,7 +8,7 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
-from llm_rl.recipe import write_recipe
+from llm_rl.config.recipe_files import write_recipe
 from tests.launching import free_port, running, wait_until
 
 

@@ -11,7 +11,7 @@ from benchmarks.gpu import Benchmark, Scale
 from benchmarks.sides import Batch, Timing, time_ours, time_trl
 from benchmarks.synthetic import Lengths
 from benchmarks.update import sample_groups
-from llm_rl.records import Completion, Group, Prompt
+from llm_rl.records import Episode, Group, Prompt
 from tests import tiny
 
 SMALL = Scale(
@@ -62,7 +62,7 @@ def test_the_next_fastest_settings_stand_in_for_those_that_do_not_fit():
 
 
 def test_the_floor_counts_what_torch_counts_apart_from_masked_attention():
-    model, group = tiny.make_model("llama"), Group(Prompt("", [3]), [Completion([4] * 10, [], False)], 0)
+    model, group = tiny.make_model("llama"), Group(Prompt("", [3]), [Episode([4] * 10, [], "end_token")], 0)
     with FlopCounterMode(display=False) as counter:
         model(torch.full((1, 10), 4)).logits.sum().backward()
     masked = 3 * 4 * model.config.hidden_size * model.config.num_hidden_layers * 45

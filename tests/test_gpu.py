@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import llm_rl
-from llm_rl.cli import main
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe, write_recipe
+from llm_rl.cli.main import main
+from llm_rl.config.recipe_files import load_recipe, write_recipe
+from llm_rl.distributed.ranks import Ranks
 from tests import tiny
 from tests.launching import ROOT, launcher
 from tests.run_folders import masters, metrics

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import llm_rl
-from llm_rl.cli import main
+from llm_rl.cli.main import main
 from llm_rl.runs import formats
 from tests.launching import read_lines
 from tests.released.project import unpack

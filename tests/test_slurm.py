@@ -61,7 +61,7 @@ elif name == "llm-rl":
 SHORT_SLEEP = '#!/bin/sh\n[ "$1" = infinity ] && exec /bin/sleep 60\nexec /bin/sleep 0.02\n'
 
 
-class Job:
+class RunPlan:
     def __init__(self, folder):
         self.folder, self.fields = folder, {"State": "RUNNING", "PreemptTime": "N/A", "TimeLimit": "1-00:00:00"}
         self.set()
@@ -117,7 +117,7 @@ class Job:
 
 @pytest.fixture
 def job(tmp_path):
-    yield (job := Job(tmp_path))
+    yield (job := RunPlan(tmp_path))
     while processes := job.processes():
         for process in processes:
             with suppress(psutil.NoSuchProcess):

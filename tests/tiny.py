@@ -10,14 +10,14 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from llm_rl import train
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.methods import choose_learner
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
-from llm_rl.records import Completion, Rollout
-from llm_rl.tensor_files import write_tensors
+from llm_rl.policy.tensor_files import write_tensors
+from llm_rl.records import Episode, Rollout
 
 CPU = Ranks(torch.device("cpu"))
 BOS, EOS, END_OF_TURN = 0, 1, 2
@@ -174,7 +174,7 @@ def load_naive(folder):
 
 def naive_logprobs(model, rollouts, temperature=1.0):
     """One padded batch, full logits. Gives a tensor for each rollout."""
-    rows = [[*rollout.prompt_ids, *rollout.completion.token_ids] for rollout in rollouts]
+    rows = [[*rollout.prompt_ids, *rollout.episode.token_ids] for rollout in rollouts]
     width = max(map(len, rows))
     ids = torch.tensor([row + [EOS] * (width - len(row)) for row in rows], device=model.device)
     mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=model.device)
@@ -194,11 +194,11 @@ def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, 
         prompt = shared + tuple(rng.choices(range(VOCABULARY), k=prompt_length))
         for length in lengths:
             advantage = advantages[len(rollouts)] if advantages else rng.uniform(-1, 1)
-            completion = Completion([*rng.choices(range(3, VOCABULARY), k=length - 1), EOS], [-4.0] * length, False)
+            completion = Episode([*rng.choices(range(3, VOCABULARY), k=length - 1), EOS], [-4.0] * length, "end_token")
             rollouts.append(Rollout(prompt, completion, [float(advantage)] * length))
     if model is not None:
         for rollout, logprobs in zip(rollouts, naive_logprobs(model, rollouts), strict=True):
-            rollout.completion.logprobs[:] = logprobs.tolist()
+            rollout.episode.logprobs[:] = logprobs.tolist()
     return rollouts
 
 
@@ -260,7 +260,7 @@ def small_update_error(folder, ranks):
     """How far 100 bf16 steps at 1e-6, restored half-way, end from the same steps in fp32, relative to their path."""
     rollouts, moved = make_rollouts(shape=[(4, (6, 9))]), {}
     for rollout in rollouts:  # pins the sampler weight at its cap, so that the gradient barely drifts
-        rollout.completion.logprobs[:] = [-50.0] * len(rollout)
+        rollout.episode.logprobs[:] = [-50.0] * len(rollout)
     for dtype in ("float32", "bfloat16"):
         settings = (folder, f"model.dtype={dtype}", "algorithm.kl.coef=0")
         learner = learner_for(*settings, ranks=ranks)

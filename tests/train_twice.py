@@ -6,7 +6,7 @@ import sys
 import torch
 
 import llm_rl
-from llm_rl.sampling import colocated
+from llm_rl.sampling.vllm import sampler as colocated
 
 if __name__ == "__main__":
     colocated.merges_adapter = lambda *_: False  # as on a GPU

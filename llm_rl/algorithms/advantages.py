@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from llm_rl.config import AdvantageConfig, AlgorithmConfig
+from llm_rl.config.schema import AdvantageConfig, AlgorithmConfig
 from llm_rl.records import Rollout
 
 Rewards = Sequence[float | None]
@@ -19,7 +19,7 @@ def group_advantages(groups: Sequence[Rewards], config: AdvantageConfig) -> list
 
 def count_with_advantage(rollouts: Sequence[Rollout], config: AlgorithmConfig) -> int:
     """How many reach the loss with something to teach. Under `gae` that takes only rewards that differ in the batch."""
-    kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.completion.truncated)]
+    kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.episode.truncated)]
     if config.advantage.type != "gae":
         return sum(any(rollout.advantages) for rollout in kept)
     rewards = [rollout.reward for rollout in kept if rollout.reward is not None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llm_rl.algorithms.kl import kl_penalty
 from llm_rl.algorithms.surrogates import Surrogate, by_completion, surrogate
-from llm_rl.config import Aggregation, AlgorithmConfig, LossConfig
+from llm_rl.config.schema import Aggregation, AlgorithmConfig, LossConfig
 
 _MAX_LOG_SAMPLER_WEIGHT = math.log(2.0)
 _PROPORTIONAL_TO_ADVANTAGE = ("clip", "plain_clip", "spo", "gspo", "cispo")

@@ -1,6 +1,6 @@
 """Coefficients that follow a measured KL from batch to batch."""
 
-from llm_rl.config import AdaptiveKlLoss, AlgorithmConfig
+from llm_rl.config.schema import AdaptiveKlLoss, AlgorithmConfig
 
 # Where the target is out of reach, a coefficient must not drift so far that it takes long to come back.
 _LOSS_COEF_RANGE = (2**-10, 2**10)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llm_rl.config import (
+from llm_rl.config.schema import (
     AdaptiveKlLoss,
     CispoLoss,
     ClipLoss,

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from llm_rl.config import DataConfig
+from llm_rl.config.schema import DataConfig
 from llm_rl.data.cells import without_nulls
 from llm_rl.errors import InputError, briefly
 from llm_rl.records import Messages, Prompt, Row

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llm_rl.config import Layout
+from llm_rl.config.schema import Layout
 from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
 from llm_rl.data.option_answers import is_letter, ways_to_read

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from llm_rl.config import LastReply
+from llm_rl.config.schema import LastReply
 from llm_rl.records import Row
 from reward_models import grade
 from reward_models.reasoning import outside_reasoning

@@ -7,7 +7,7 @@ from itertools import combinations
 from string import ascii_uppercase as LETTERS
 from typing import Any, Literal
 
-from llm_rl.config import AnswerKind
+from llm_rl.config.schema import AnswerKind
 from llm_rl.data.cells import decoded, is_empty
 from llm_rl.data.options import Options, without_mark
 from llm_rl.errors import InputError

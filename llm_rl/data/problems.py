@@ -11,19 +11,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from llm_rl.config import DataConfig, Layout, Source
-from llm_rl.data.backslashes import has_lost_backslashes, prompt_with_backslashes
+from llm_rl.config.schema import DataConfig, Layout, Source
 from llm_rl.data.cells import Unusable, canonical, is_empty
 from llm_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, GoldReader, find_columns
 from llm_rl.data.gym.source import gym_gold, gym_layout, is_gym
+from llm_rl.data.lost_backslashes import has_lost_backslashes, prompt_with_backslashes
 from llm_rl.data.repeats import problem_keys, repeat_key, whole_key
 from llm_rl.data.row_reader import Reading, RowReader
 from llm_rl.data.sheets import check_sheet_row
 from llm_rl.data.sources import Table, open_table
 from llm_rl.data.templated import looks_templated
-from llm_rl.errors import InputError
+from llm_rl.errors import InputError, printable
 from llm_rl.records import Prompt
-from llm_rl.text import printable
 from reward_models.backslashes import with_backslashes
 from reward_models.functions import text_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llm_rl.config import DataConfig
+from llm_rl.config.schema import DataConfig
 from llm_rl.data.chat_text import ChatText, with_system_prompt
 from llm_rl.data.problems import Problems
 from llm_rl.data.templated import looks_templated

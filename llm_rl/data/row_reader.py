@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from llm_rl.config import LastReply, Layout
+from llm_rl.config.schema import LastReply, Layout
 from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
 from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text, question_in
 from llm_rl.data.last_reply import common_prefill, kind_of_replies, kind_of_reply

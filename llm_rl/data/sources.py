@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from llm_rl.config import Source
+from llm_rl.config.schema import Source
 from llm_rl.data.arithmetic import SPLITS, arithmetic_rows
 from llm_rl.data.csv_files import csv_rows
 from llm_rl.data.gym.source import gym_rows, is_gym

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from llm_rl.evaluation.held_out import evaluation_requests, evaluation_result
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.evaluation.eval_requests import evaluation_requests, evaluation_result
 from llm_rl.evaluation.run_log import EvaluationLog
 from llm_rl.evaluation.scores import Scores
-from llm_rl.feed import Feed
-from llm_rl.job import Job
-from llm_rl.ranks import Ranks
-from llm_rl.records import Completion, Group, Row, ScoredGroup
+from llm_rl.planning.run_plan import RunPlan
+from llm_rl.records import Episode, Group, Row, ScoredGroup
 from llm_rl.rewards.building import built_in_digest
+from llm_rl.rollouts.collector import Collector
 from llm_rl.runs.checkpoints import Progress
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.history import differences
@@ -43,17 +43,17 @@ class Backlog:
         return bool(self.outdated or self.to_grade_again or self.needs_baseline)
 
 
-def find_backlog(job: Job, folder: RunFolder, step: int) -> Backlog:
-    if not (step and job.evaluates):
+def find_backlog(plan: RunPlan, folder: RunFolder, step: int) -> Backlog:
+    if not (step and plan.evaluates):
         return Backlog()
-    evaluations, before, now = EvaluationLog(folder), folder.evaluation_conditions(), _conditions(job)
+    evaluations, before, now = EvaluationLog(folder), folder.evaluation_conditions(), _conditions(plan)
     rows = [row for row in evaluations.rows() if row["step"] <= step]
     if not rows:
         return Backlog(needs_baseline=True)
     changed = [change.setting for change in differences(before["sampling"], now["sampling"])]
     first_replies = evaluations.replies(rows[0]["step"])
     prompts = list({reply["group"]: reply["prompt"] for reply in first_replies}.values())
-    if not changed and prompts != [prompt.content for prompt in job.eval_prompts]:
+    if not changed and prompts != [prompt.content for prompt in plan.eval_prompts]:
         changed.append("the set of held-out problems")
     is_graded_alike = not differences(before["grading"], now["grading"])
 
@@ -69,64 +69,70 @@ def find_backlog(job: Job, folder: RunFolder, step: int) -> Backlog:
     return Backlog(to_grade_again=gradable, needs_baseline=rows[0]["step"] > 0)
 
 
-def work_off(backlog: Backlog, job: Job, ranks: Ranks, folder: RunFolder, feed: Feed) -> dict[int, list[ScoredGroup]]:
+def work_off(
+    backlog: Backlog, plan: RunPlan, ranks: Ranks, folder: RunFolder, collector: Collector
+) -> dict[int, list[ScoredGroup]]:
     """Collective. Call it while the policy still has its starting weights. Returns new evaluations by step."""
     evaluations: dict[int, list[ScoredGroup]] = {}
     if backlog.outdated:
         log.warning("Earlier held-out scores are set aside, since %s.", backlog.outdated)
     if backlog.needs_baseline:
         log.info("Evaluating the starting model, for a baseline.")
-        feed.advance_to(Progress(), job.last_step(0, 0))
-        evaluations[0] = feed.score(evaluation_requests(job.eval_prompts, job.recipe))
-        feed.release_memory()
+        collector.advance_to(Progress(), plan.last_step(0, 0))
+        evaluations[0] = collector.score(evaluation_requests(plan.eval_prompts, plan.recipe))
+        collector.release_memory()
     for step in backlog.to_grade_again:
         log.info("Grading the held-out replies of step %d again.", step)
-        groups = ranks.on_main(lambda: _logged_groups(job, folder, step))  # noqa: B023
-        evaluations[step] = feed.grade_again(groups, step)
+        groups = ranks.on_main(lambda: _logged_groups(plan, folder, step))  # noqa: B023
+        evaluations[step] = collector.grade_again(groups, step)
     return evaluations
 
 
-def begin_evaluations(job: Job, folder: RunFolder, backlog: Backlog, new: dict[int, list[ScoredGroup]]) -> None:
+def begin_evaluations(plan: RunPlan, folder: RunFolder, backlog: Backlog, new: dict[int, list[ScoredGroup]]) -> None:
     """Records the conditions that hold from now on, with the evaluations that `work_off` made under them."""
-    if not job.evaluates:
+    if not plan.evaluates:
         return
     rows = {} if backlog.outdated else {row["step"]: row for row in EvaluationLog(folder).rows()}
     if backlog.outdated or backlog.to_grade_again:
         if best := EvaluationLog(folder).best():
             mark_former_best(folder.checkpoint_path(best["step"]))
         folder.set_evaluations_aside(keep=rows.keys() - new.keys())
-    folder.record_evaluation_conditions(_conditions(job))
-    rows |= {step: _write_replies(job, folder, step, groups) for step, groups in new.items()}
+    folder.record_evaluation_conditions(_conditions(plan))
+    rows |= {step: _write_replies(plan, folder, step, groups) for step, groups in new.items()}
     folder.rewrite("eval", [rows[step] for step in sorted(rows)])
 
 
-def record_evaluation(job: Job, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
-    folder.append("eval", row := _write_replies(job, folder, step, groups))
+def record_evaluation(plan: RunPlan, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
+    folder.append("eval", row := _write_replies(plan, folder, step, groups))
     return row
 
 
-def _write_replies(job: Job, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
+def _write_replies(plan: RunPlan, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
     """With their token ids, so that a mended reward can grade them again. Returns the row for eval.jsonl."""
-    scores, replies = evaluation_result(groups, job)
-    completions = (completion for scored in groups for completion in scored.group.completions)
+    scores, replies = evaluation_result(groups, plan)
+    completions = (completion for scored in groups for completion in scored.group.episodes)
     rows = (reply | {"token_ids": completion.token_ids} for reply, completion in zip(replies, completions, strict=True))
     folder.write_rollouts(f"eval-{step}", rows)
     return {"step": step, **scores}
 
 
-def _logged_groups(job: Job, folder: RunFolder, step: int) -> list[Group]:
+def _logged_groups(plan: RunPlan, folder: RunFolder, step: int) -> list[Group]:
     by_problem = groupby(EvaluationLog(folder).replies(step), key=lambda reply: reply["group"])
     return [
-        Group(job.eval_prompts[number], [Completion(r["token_ids"], [], r["truncated"]) for r in replies], step)
+        Group(
+            plan.eval_prompts[number],
+            [Episode(r["token_ids"], [], "length" if r["truncated"] else "end_token") for r in replies],
+            step,
+        )
         for number, replies in by_problem
     ]
 
 
-def _conditions(job: Job) -> Row:
-    period = job.period(0, 0)
-    settings, template = period.settings(), repr(job.model.tokenizer.chat_template)
+def _conditions(plan: RunPlan) -> Row:
+    period = plan.period(0, 0)
+    settings, template = period.settings(), repr(plan.model.tokenizer.chat_template)
     sampling = {key: settings[key] for key in _SAMPLED_BY}
     sampling["the chat template"] = hashlib.sha256(template.encode()).hexdigest()[:12]
-    uses_built_in = any(reward.is_built_in for reward in job.grader.rewards)
+    uses_built_in = any(reward.is_built_in for reward in plan.grader.rewards)
     grading = period.reward_settings() | ({"the built-in rewards": built_in_digest()} if uses_built_in else {})
     return {"sampling": sampling, "grading": grading}

@@ -10,9 +10,12 @@ from pathlib import Path
 from transformers.utils import cached_file
 
 from llm_rl.policy.description import ModelDescription
-from llm_rl.records import Completion, Group
+from llm_rl.records import Episode, Group
 from llm_rl.runs.folder import replace_text
 from llm_rl.sampling.protocol import Request
+
+_FORMAT = 2
+"""Part of each file's name, so that files in another format are sampled again."""
 
 
 class Journal:
@@ -27,10 +30,10 @@ class Journal:
         if not (path := self._path(sampler, requests)).exists():
             return None
         stored = zip(requests, json.loads(path.read_bytes()), strict=True)
-        return [Group(request.prompt, [Completion(*fields) for fields in rows], 0) for request, rows in stored]
+        return [Group(request.prompt, [Episode(*fields) for fields in rows], 0) for request, rows in stored]
 
     def write(self, sampler: str, requests: Sequence[Request], groups: Sequence[Group]) -> None:
-        rows: list[object] = [[(c.token_ids, [], c.truncated) for c in group.completions] for group in groups]
+        rows: list[object] = [[(c.token_ids, [], c.stop_reason) for c in group.episodes] for group in groups]
         replace_text(self._path(sampler, requests), json.dumps(rows))
 
     def discard(self) -> None:
@@ -41,7 +44,7 @@ class Journal:
 
     def _path(self, sampler: str, requests: Sequence[Request]) -> Path:
         asked = [(r.prompt.token_ids, r.count, r.max_new_tokens, r.temperature, r.top_p, r.seed) for r in requests]
-        path = self._folder / f"{hashlib.sha256(repr((sampler, asked)).encode()).hexdigest()}.json"
+        path = self._folder / f"{hashlib.sha256(repr((_FORMAT, sampler, asked)).encode()).hexdigest()}.json"
         self._used.add(path)
         return path
 

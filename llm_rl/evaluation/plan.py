@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from llm_rl.config import Layout, Recipe
+from llm_rl.config.recipe_files import load_recipe, parse_source
+from llm_rl.config.schema import Layout, Recipe
 from llm_rl.data.sources import benchmark_named
+from llm_rl.distributed.ranks import default_device
 from llm_rl.errors import InputError
 from llm_rl.evaluation.targets import Target
-from llm_rl.job import Job, Rows, prepare_job
+from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.lora import lora_of
-from llm_rl.ranks import default_device
-from llm_rl.recipe import load_recipe, parse_source
 from llm_rl.rewards.building import GivenReward, Reward, build_rewards, digest_of
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.history import Period, code_key, differences
@@ -66,10 +66,10 @@ def _is_within(key: str, setting: str) -> bool:
 
 def prepare(
     target: Target, sources: Sequence[Any], dataset: Rows | None, settings: Settings, trained: Collection[int]
-) -> dict[str, Job]:
+) -> dict[str, RunPlan]:
     """By the data's name. The jobs serve all targets of this one's run. `trained` is as for `prepare_job`."""
     recipe = _recipe(target, settings)
-    prepared = partial(prepare_job, rewards=settings.rewards, trains=False, model=target.describe(), trained=trained)
+    prepared = partial(plan_run, rewards=settings.rewards, trains=False, model=target.describe(), trained=trained)
     jobs = {_name(source): _job_for(recipe, source, settings, prepared) for source in sources}
     if dataset is not None:
         jobs["dataset"] = _job_for(recipe, None, settings, partial(prepared, eval_dataset=dataset))
@@ -82,17 +82,17 @@ def prepare(
     return _held_out_job(target, prepared(recipe))
 
 
-def _held_out_job(target: Target, job: Job) -> dict[str, Job]:
-    data, key = job.recipe.data, "the held-out data"
-    if target.conditions and job.period(0, 0).digests[key] != RunFolder(target.conditions).history()[-1].digests[key]:
+def _held_out_job(target: Target, plan: RunPlan) -> dict[str, RunPlan]:
+    data, key = plan.recipe.data, "the held-out data"
+    if target.conditions and plan.period(0, 0).digests[key] != RunFolder(target.conditions).history()[-1].digests[key]:
         change = f"The held-out data of {target.conditions} has changed since training, or is read in another way."
         if data.holdout:
             raise InputError(
                 f"{change} It could now hold training problems. Undo that, or name other data with --data."
             )
         log.warning("%s", change)
-    names = ", ".join(problems.table.name for problems in job.held_out)
-    return {f"{names} (held-out {data.holdout:.0%})" if data.holdout else names: job}
+    names = ", ".join(problems.table.name for problems in plan.held_out)
+    return {f"{names} (held-out {data.holdout:.0%})" if data.holdout else names: plan}
 
 
 def _recipe(target: Target, settings: Settings) -> Recipe:
@@ -140,7 +140,7 @@ def _adapter_settings(model: ModelDescription, dtype: str) -> dict[str, Any]:
     return {"lora": lora, "dtype": "float32" if is_merged and dtype == "auto" else dtype}
 
 
-def _job_for(recipe: Recipe, source: Any, settings: Settings, prepared: Callable[[Recipe], Job]) -> Job:
+def _job_for(recipe: Recipe, source: Any, settings: Settings, prepared: Callable[[Recipe], RunPlan]) -> RunPlan:
     """Other data gets the run's template, and its columns where it has them."""
     data = recipe.data
     own = next(iter(data.eval or data.train), data)
@@ -149,7 +149,7 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, prepared: Callable
     # These say how to read the run's own files. Applied to others, they could change the answers without a sign.
     layout |= {key: None for key in ("answer_kind", "last_reply") if not settings.sets(f"data.{key}")}
 
-    def job(layout: dict[str, str | None]) -> Job:
+    def plan(layout: dict[str, str | None]) -> RunPlan:
         tree = recipe.model_dump()
         tree["data"] |= layout | {"train": None, "holdout": None, "eval": parse_source(source)}
         return prepared(load_recipe(tree))
@@ -157,8 +157,8 @@ def _job_for(recipe: Recipe, source: Any, settings: Settings, prepared: Callable
     inherited = [key for key in ("prompt_column", "answer_column") if layout[key] and not settings.sets(f"data.{key}")]
     if inherited and not (isinstance(source, str) and benchmark_named(source)):
         with suppress(InputError):
-            return job(layout)
-    return job(layout | dict.fromkeys(inherited))
+            return plan(layout)
+    return plan(layout | dict.fromkeys(inherited))
 
 
 def _name(source: Any) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from llm_rl.errors import printable
 from llm_rl.evaluation import wording
 from llm_rl.evaluation.scores import PASS_RATE
 from llm_rl.records import Row
-from llm_rl.text import printable
 
 PLOT_MARK = "llm-rl eval"
 """In a plot's metadata, by which it is known as one that may be overwritten."""

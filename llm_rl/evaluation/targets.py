@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_rl.config import Recipe
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
-from llm_rl.recipe import load_recipe
 from llm_rl.runs.folder import RunFolder, enclosing_run
 from llm_rl.runs.origin import describe, describe_start, start_name
 

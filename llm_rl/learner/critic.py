@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from llm_rl.algorithms.advantages import generalised_advantages
-from llm_rl.learner.tally import Tally
+from llm_rl.learner.metrics import Metrics
 from llm_rl.learner.update import Learner, MicroBatch
 
 _VALUE_COEF = 0.5
 
 
 class CriticLearner(Learner):
-    def _score_old(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
+    def _score_old(self, minibatches: list[list[MicroBatch]], tally: Metrics) -> None:
         for batch in self._in_turn(minibatches):
             old, values = self._forward_with_values(batch)
             self._set_old(batch, old, tally)
@@ -23,7 +23,7 @@ class CriticLearner(Learner):
             batch.advantages = self.policy.scorer.tensor(advantages)
             batch.returns = torch.where(self.policy.scorer.tensor(is_scored), values + batch.advantages, torch.nan)
 
-    def _loss(self, batch: MicroBatch, tally: Tally) -> Tensor:
+    def _loss(self, batch: MicroBatch, tally: Metrics) -> Tensor:
         assert batch.returns is not None
         policy, values = self._forward_with_values(batch)
         self._measure_ratios(batch, policy, tally)

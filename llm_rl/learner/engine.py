@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from llm_rl.config import OptimizerConfig
+from llm_rl.config.schema import OptimizerConfig
 from llm_rl.policy.model import Policy
 from llm_rl.policy.scorers import FastScorer
 

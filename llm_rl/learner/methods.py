@@ -1,12 +1,12 @@
 """Which learner a recipe needs, and whether it can run."""
 
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.errors import InputError
 from llm_rl.learner.critic import CriticLearner
 from llm_rl.learner.own_surrogate import own_surrogate
 from llm_rl.learner.trpo import TrpoLearner
 from llm_rl.learner.update import Learner
-from llm_rl.ranks import Ranks
 
 
 def choose_learner(recipe: Recipe, ranks: Ranks) -> type[Learner]:

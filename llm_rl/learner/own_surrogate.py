@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from llm_rl.algorithms.surrogates import Surrogate
-from llm_rl.config import LossConfig, PythonLoss
+from llm_rl.config.schema import LossConfig, PythonLoss
 from llm_rl.errors import InputError, briefly
 from reward_models.functions import RewardError, load_function
 

@@ -2,7 +2,7 @@
 
 import math
 
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
 
 
 def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.func import functional_call
 
 from llm_rl.algorithms.natural_gradient import natural_step
-from llm_rl.config import Recipe, TrpoLoss
-from llm_rl.learner.tally import Tally
+from llm_rl.config.schema import Recipe, TrpoLoss
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.learner.metrics import Metrics
 from llm_rl.learner.update import Learner, MicroBatch
 from llm_rl.policy.model import Policy
 from llm_rl.policy.scorers import PlainScorer
-from llm_rl.ranks import Ranks
 
 _STEP_SHARES = [0.8**tries for tries in range(4)] + [0.5**tries for tries in range(2, 8)]
 
@@ -28,7 +28,7 @@ class TrpoLearner(Learner):
         self._parameters = policy.trained_parameters()
         self._step(lr=0.0)  # Adam is never used, but with its moments a checkpoint is like any other
 
-    def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Tally) -> list[float]:
+    def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Metrics) -> list[float]:
         if not minibatches:
             return []
         (batches,) = minibatches
@@ -65,7 +65,7 @@ class TrpoLearner(Learner):
         return times
 
     @torch.no_grad()
-    def _search(self, step: Tensor, batches: Sequence[MicroBatch], slopes: Sequence[Tensor], tally: Tally) -> None:
+    def _search(self, step: Tensor, batches: Sequence[MicroBatch], slopes: Sequence[Tensor], tally: Metrics) -> None:
         """Takes the longest share of `step` that gains and keeps to the limit. Only then do the weights change."""
         parts = step.split([parameter.numel() for parameter in self._parameters.values()])
         before = lru_cache(maxsize=1)(lambda index: self._distributions(batches[index], {}))

@@ -13,23 +13,23 @@ from torch import Tensor, nn
 from llm_rl.algorithms.kl import kl_estimate
 from llm_rl.algorithms.objective import bounded_log_ratio, has_gradient, token_objective, token_weights
 from llm_rl.algorithms.steering import starting_coefficients, steered, with_coefficients
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS, Engine, StateKind, TorchEngine
-from llm_rl.learner.memory import token_budget
+from llm_rl.learner.metrics import Metrics
 from llm_rl.learner.own_surrogate import own_surrogate
-from llm_rl.learner.tally import Tally
+from llm_rl.learner.token_budget import token_budget
 from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy.description import rotation_follows_length
 from llm_rl.policy.model import Policy
 from llm_rl.policy.packing import plan_micro_batches
 from llm_rl.policy.scorers import FastScorer, Inputs
 from llm_rl.policy.shards import whole_shape
-from llm_rl.policy.stem import Stem, stem_worth_sharing
-from llm_rl.ranks import Ranks
-from llm_rl.records import Completion, Rollout, Row
+from llm_rl.policy.shared_prefix import SharedPrefix, prefix_worth_sharing
+from llm_rl.records import Episode, Rollout, Row
 
 # Stands in where a rank has less work than the others: sharded ranks must make equal numbers of passes.
-_FILLER = Rollout((0,), Completion([0, 0], [0.0, 0.0], truncated=False), [0.0, 0.0])
+_FILLER = Rollout((0,), Episode([0, 0], [0.0, 0.0], "end_token"), [0.0, 0.0])
 _GAP_PROBE_ROLLOUTS = 8
 _METHODS_OWN_METRICS = ("kl_moved", "step_share", "value_loss")
 
@@ -66,7 +66,7 @@ class MicroBatch:
     weights: Tensor
     sampler: Tensor
     is_filler: bool
-    stem: Stem | None
+    prefix: SharedPrefix | None
     """The same for a whole mini-batch."""
     reference: Tensor | None = None
     old: Tensor | None = None
@@ -94,7 +94,7 @@ class Learner:
         on, and they alone give the sampler gap.
         """
         self._algorithm = with_coefficients(self.recipe.algorithm, self.coefficients)
-        tally, minibatches = Tally(), self._minibatches(rollouts)
+        tally, minibatches = Metrics(), self._minibatches(rollouts)
         with torch.no_grad():
             if self._algorithm.kl.coef > 0:
                 self._score_reference(minibatches)
@@ -158,12 +158,12 @@ class Learner:
             state["step"].fill_(optimizer_steps)
         self.optimizer_steps = optimizer_steps
 
-    def _score_old(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
+    def _score_old(self, minibatches: list[list[MicroBatch]], tally: Metrics) -> None:
         # The first mini-batch's own forward pass will give its old log-probabilities.
         for batch in self._in_turn(minibatches[1:]):
             self._set_old(batch, self._forward(batch), tally)
 
-    def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Tally) -> list[float]:
+    def _optimise(self, minibatches: list[list[MicroBatch]], lr: float, tally: Metrics) -> list[float]:
         """Gives the gradient's norm at each step."""
         norms = []
         for _ in range(self._algorithm.epochs):
@@ -175,7 +175,7 @@ class Learner:
         return norms
 
     @torch.no_grad()
-    def _measure_movement(self, minibatches: list[list[MicroBatch]], tally: Tally) -> None:
+    def _measure_movement(self, minibatches: list[list[MicroBatch]], tally: Metrics) -> None:
         """After the last optimizer step, which the passes of the update itself do not see."""
         for batch in self._in_turn(minibatches):
             assert batch.old is not None
@@ -186,7 +186,7 @@ class Learner:
     def _minibatches(self, rollouts: Sequence[Rollout]) -> list[list[MicroBatch]]:
         """This rank's part of each global mini-batch that has anything to learn from."""
         config = self._algorithm
-        kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.completion.truncated)]
+        kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.episode.truncated)]
         count = min(config.minibatches, len(kept))
         minibatches = []
         for start, stop in pairwise(len(kept) * part // max(count, 1) for part in range(count + 1)):
@@ -200,36 +200,38 @@ class Learner:
     def _micro_batches(self, rollouts: Sequence[Rollout], weights: Sequence[float]) -> list[MicroBatch]:
         scorer, budget = self.policy.scorer, token_budget(self.recipe.memory, self.policy, self._ranks)
         plan = plan_micro_batches(rollouts, budget, self._ranks.size, isinstance(scorer, FastScorer))
-        stem, shared = None, stem_worth_sharing(rollouts, plan, budget)
+        prefix, shared = None, prefix_worth_sharing(rollouts, plan, budget)
         if shared and isinstance(scorer, FastScorer) and not rotation_follows_length(scorer.model):
-            stem = Stem(scorer, shared)
+            prefix = SharedPrefix(scorer, shared)
         return [
-            self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices], stem)
+            self._micro_batch([rollouts[i] for i in indices], [weights[i] for i in indices], prefix)
             for indices in plan[self._ranks.rank]
         ]
 
-    def _micro_batch(self, rollouts: Sequence[Rollout], weights: Sequence[float], stem: Stem | None) -> MicroBatch:
+    def _micro_batch(
+        self, rollouts: Sequence[Rollout], weights: Sequence[float], prefix: SharedPrefix | None
+    ) -> MicroBatch:
         scorer, is_filler = self.policy.scorer, not rollouts
         if is_filler:
             rollouts, weights = [_FILLER], [0.0]
         return MicroBatch(
             rollouts=rollouts,
-            inputs=(stem if stem and not is_filler else scorer).prepare(rollouts),
+            inputs=(prefix if prefix and not is_filler else scorer).prepare(rollouts),
             lengths=scorer.tensor([len(rollout) for rollout in rollouts]),
             advantages=scorer.tensor([value for rollout in rollouts for value in rollout.advantages]),
             weights=scorer.tensor(
                 [w for rollout, w in zip(rollouts, weights, strict=True) for _ in range(len(rollout))]
             ),
-            sampler=scorer.tensor([value for rollout in rollouts for value in rollout.completion.logprobs]),
+            sampler=scorer.tensor([value for rollout in rollouts for value in rollout.episode.logprobs]),
             is_filler=is_filler,
-            stem=stem,
+            prefix=prefix,
         )
 
     def _in_turn(self, minibatches: list[list[MicroBatch]], module: nn.Module | None = None) -> Iterator[MicroBatch]:
         """Each micro-batch, ready for a pass through `module`, which by default is the policy."""
         for minibatch in minibatches:
-            stem = minibatch[0].stem
-            with stem.computed(module or self.engine.module, self._backward_from_stem) if stem else nullcontext():
+            prefix = minibatch[0].prefix
+            with prefix.computed(module or self.engine.module, self._backward_from_stem) if prefix else nullcontext():
                 yield from minibatch
 
     def _backward_from_stem(self, loss: Tensor) -> None:
@@ -244,14 +246,14 @@ class Learner:
             for batch in self._in_turn(minibatches, reference):
                 batch.reference = reference(batch.inputs, self.recipe.sampling.temperature)
 
-    def _set_old(self, batch: MicroBatch, old: Tensor, tally: Tally) -> None:
+    def _set_old(self, batch: MicroBatch, old: Tensor, tally: Metrics) -> None:
         batch.old = old
         if not batch.is_filler:
             tally.add(sampler_gap=(old - batch.sampler).abs())
             if batch.reference is not None:
                 tally.add(kl=kl_estimate(old, old, batch.reference))
 
-    def _loss(self, batch: MicroBatch, tally: Tally) -> Tensor:
+    def _loss(self, batch: MicroBatch, tally: Metrics) -> Tensor:
         policy = self._forward(batch)
         if batch.old is None:
             self._set_old(batch, policy.detach(), tally)
@@ -263,7 +265,7 @@ class Learner:
         others = batch.old, batch.sampler, batch.reference, batch.advantages, batch.lengths
         return (token_objective(policy, *others, self._algorithm, self._own_surrogate) * batch.weights).sum()
 
-    def _measure_ratios(self, batch: MicroBatch, policy: Tensor, tally: Tally) -> None:
+    def _measure_ratios(self, batch: MicroBatch, policy: Tensor, tally: Metrics) -> None:
         old, policy, loss = batch.old, policy.detach(), self._algorithm.loss
         assert old is not None
         if not batch.is_filler:

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llm_rl.config import OptimizerConfig
+from llm_rl.config.schema import OptimizerConfig
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.distributed.sharding import joined_deepspeed
 from llm_rl.learner.engine import StateKind, adamw
 from llm_rl.policy.model import Policy
 from llm_rl.policy.shards import count_elements, is_sharded, start_engine
-from llm_rl.ranks import Ranks
-from llm_rl.sharding import joined_deepspeed
 
 
 class ZeroEngine:

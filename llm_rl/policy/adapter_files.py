@@ -15,7 +15,7 @@ from torch import Tensor
 
 from llm_rl.errors import InputError, briefly
 from llm_rl.policy.multimodal import Names, loads_without_towers, skeleton
-from llm_rl.tensor_files import NamedTensors
+from llm_rl.policy.tensor_files import NamedTensors
 
 TRAINED = "default"
 """peft's name for the adapter that is trained. It is part of each parameter's name, but not of a file's."""

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from llm_rl.config import ModelConfig, Recipe
+from llm_rl.config.schema import ModelConfig, Recipe
 from llm_rl.errors import InputError, briefly
 from llm_rl.policy import adapter_files, multimodal
 

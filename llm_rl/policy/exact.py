@@ -10,13 +10,13 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.loading import is_stored_in_bf16, is_tied, read_base, reading, set_tying
 from llm_rl.policy.lora import exact_parameters
 from llm_rl.policy.masters import is_checkpoint, master_files, read_masters
 from llm_rl.policy.multimodal import Names
 from llm_rl.policy.shards import gathered, whole_shape
-from llm_rl.ranks import Ranks
 
 
 def has_masters(description: ModelDescription) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from llm_rl.config import LoraConfig
+from llm_rl.config.schema import LoraConfig
 from llm_rl.errors import InputError
 from llm_rl.policy.adapter_files import TRAINED, AdapterFormat, SavedAdapter
 from llm_rl.policy.adapter_files import write_adapter as write_adapter

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from llm_rl.errors import InputError
+from llm_rl.policy.tensor_files import tensor_files
 from llm_rl.runs.folder import MASTERS, TRAINING
-from llm_rl.tensor_files import tensor_files
 
 _FOLDERS = (TRAINING, MASTERS)
 

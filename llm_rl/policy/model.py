@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy import lora, shards
 from llm_rl.policy.adapter_files import write_adapter
 from llm_rl.policy.description import ModelDescription, compute_dtype
@@ -22,9 +23,8 @@ from llm_rl.policy.exact import ExactStart, has_lost_masters
 from llm_rl.policy.loading import read_base, reading
 from llm_rl.policy.saving import write_model, write_processors
 from llm_rl.policy.scorers import Scorer, choose_scorer, twice_differentiable_scorer
+from llm_rl.policy.tensor_files import NamedTensors
 from llm_rl.policy.value_head import WithValues
-from llm_rl.ranks import Ranks
-from llm_rl.tensor_files import NamedTensors
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ class Span:
 class Layout:
     """Prompts and completions in one row of tokens, with no padding."""
 
-    stem: int = 0
+    prefix: int = 0
     """The tokens before the first span, which are computed apart. Only `spans` counts them in its row numbers."""
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -28,7 +28,7 @@ class Layout:
     """For each completion token in turn, the row whose output predicts it."""
 
     def add(self, token_ids: Sequence[int], prefix: Sequence[int] = ()) -> range:
-        start = self.stem + len(self.token_ids)
+        start = self.prefix + len(self.token_ids)
         rows = range(start, start + len(token_ids))
         self.token_ids += token_ids
         self.positions += range(len(prefix), len(prefix) + len(rows))
@@ -37,14 +37,14 @@ class Layout:
         return rows
 
 
-def lay_out(rollouts: Sequence[Rollout], stem: int = 0) -> Layout:
-    layout = Layout(stem)
+def lay_out(rollouts: Sequence[Rollout], prefix: int = 0) -> Layout:
+    layout = Layout(prefix)
     for prompt_ids, siblings in groupby(rollouts, key=lambda rollout: rollout.prompt_ids):
-        prompt = [*range(stem), *layout.add(prompt_ids[stem:], range(stem))]
+        prompt = [*range(prefix), *layout.add(prompt_ids[prefix:], range(prefix))]
         for rollout in siblings:
             # The prompt's last row predicts the first token, and the last token predicts nothing.
-            rows = layout.add(rollout.completion.token_ids[:-1], prompt)
-            layout.predicting_rows += [row - stem for row in (prompt[-1], *rows)]
+            rows = layout.add(rollout.episode.token_ids[:-1], prompt)
+            layout.predicting_rows += [row - prefix for row in (prompt[-1], *rows)]
     return layout
 
 

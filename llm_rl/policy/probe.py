@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from llm_rl.records import Completion, Rollout
+from llm_rl.records import Episode, Rollout
 
 _LOGPROB_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _GRADIENT_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}  # a missing gradient is off by 1
@@ -62,7 +62,7 @@ def disagreement(actual: Reading, expected: Reading, dtype: torch.dtype) -> str 
 def _rollouts(vocabulary: int) -> list[Rollout]:
     tokens = torch.randint(vocabulary, (64,), generator=torch.Generator().manual_seed(0)).tolist()
     return [
-        Rollout(tuple(prompt), Completion(completion, [], False), [])
+        Rollout(tuple(prompt), Episode(completion, [], "end_token"), [])
         for prompt in (tokens[:12], tokens[12:17])
         for completion in (tokens[20:40], tokens[40:47])
     ]

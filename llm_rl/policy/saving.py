@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.loading import is_tied, set_tying
-from llm_rl.tensor_files import NamedTensors, write_tensors
+from llm_rl.policy.tensor_files import NamedTensors, write_tensors
 
 _LAYER = re.compile(r".*?\.\d+\.|.*")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")

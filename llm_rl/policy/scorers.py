@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.errors import InputError, briefly, is_out_of_memory
-from llm_rl.policy.attention import IMPLEMENTATION, Attend, PackedAttention
 from llm_rl.policy.devices import to_device
-from llm_rl.policy.fusion import fuse, unfuse
-from llm_rl.policy.output_layer import OutputLayer, capped_logits
+from llm_rl.policy.ops.attention import IMPLEMENTATION, Attend, PackedAttention
+from llm_rl.policy.ops.fusion import fuse, unfuse
+from llm_rl.policy.ops.output_layer import OutputLayer, capped_logits
 from llm_rl.policy.packing import lay_out
 from llm_rl.policy.probe import disagreement, take_reading
 from llm_rl.policy.shards import gathering_on_use
-from llm_rl.ranks import Ranks
 from llm_rl.records import Rollout
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class _Scorer(nn.Module):
         return to_device(values, self.model.device)
 
     def _targets(self, rollouts: Sequence[Rollout]) -> Tensor:
-        return self.tensor([token for rollout in rollouts for token in rollout.completion.token_ids])
+        return self.tensor([token for rollout in rollouts for token in rollout.episode.token_ids])
 
 
 class FastScorer(_Scorer):
@@ -69,8 +69,8 @@ class FastScorer(_Scorer):
         softcap = getattr(model.config, "final_logit_softcapping", None)
         self.output_layer = OutputLayer(model.get_output_embeddings().weight, softcap)
 
-    def prepare(self, rollouts: Sequence[Rollout], stem: int = 0) -> Inputs:
-        layout = lay_out(rollouts, stem)
+    def prepare(self, rollouts: Sequence[Rollout], prefix: int = 0) -> Inputs:
+        layout = lay_out(rollouts, prefix)
         attend = PackedAttention(layout.spans, self.model.device)
         arguments = {"positions": self.tensor([layout.positions]), "attend": attend}
         rows = self.tensor(layout.predicting_rows)
@@ -96,7 +96,7 @@ class PlainScorer(_Scorer):
         self.can_trim_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def prepare(self, rollouts: Sequence[Rollout]) -> Inputs:
-        rows = [self.tensor([*rollout.prompt_ids, *rollout.completion.token_ids[:-1]]) for rollout in rollouts]
+        rows = [self.tensor([*rollout.prompt_ids, *rollout.episode.token_ids[:-1]]) for rollout in rollouts]
         token_ids = pad_sequence(rows, batch_first=True)
         arguments: dict[str, Any] = {
             "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)

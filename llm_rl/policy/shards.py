@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from llm_rl.ranks import Ranks
-from llm_rl.sharding import BUCKET_ELEMENTS, joined_deepspeed
-from llm_rl.tensor_files import in_buckets
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.distributed.sharding import BUCKET_ELEMENTS, joined_deepspeed
+from llm_rl.policy.tensor_files import in_buckets
 
 
 def is_sharded(tensor: Tensor) -> bool:

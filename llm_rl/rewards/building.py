@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 import reward_models
-from llm_rl.config import PythonRewardConfig, RewardConfig, Weighted
+from llm_rl.config.schema import PythonRewardConfig, RewardConfig, Weighted
 from llm_rl.errors import InputError
 from llm_rl.records import Prompt
 from llm_rl.rewards.code_digest import code_digest

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_rl import interrupts
+from llm_rl.distributed import interrupts
 from llm_rl.errors import briefly
 from llm_rl.records import Row
 from llm_rl.rewards.building import Reward

@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import TrainerState
 
-from llm_rl.records import ROLLOUT_KEYS, Completion, Failure, Group, Prompt, Row, ScoredGroup
-from llm_rl.reply_text import ReplyReader
+from llm_rl.records import ROLLOUT_KEYS, Episode, Failure, Group, Prompt, Row, ScoredGroup
 from llm_rl.rewards.building import Reward
 from llm_rl.rewards.calls import Call, Fault, Outcome, Score, run_calls
 from llm_rl.rewards.gym_rows import with_gym_checks
 from llm_rl.rewards.process_state import child_processes, end_processes
 from llm_rl.rewards.reply_form import WatchedText
+from llm_rl.rewards.reply_text import ReplyReader
 from llm_rl.rewards.retries import Retries
 from llm_rl.rewards.roles import main_reward
 from llm_rl.rewards.time_limits import TimedOut
@@ -30,7 +30,7 @@ _TRIAL_REPLY = "The answer is 42."
 @dataclass
 class _Reply:
     prompt: Prompt
-    completion: Completion
+    episode: Episode
     text: str
     starts_in_reasoning: bool = False
     scores: dict[str, float | None] = field(default_factory=dict)
@@ -100,12 +100,12 @@ class Grader:
         opened = self._reader.opens_reasoning(asked)
         return [
             _Reply(group.prompt, c, self._reader.text(asked, replace(c, token_ids=prefill + c.token_ids)), opened)
-            for c in group.completions
+            for c in group.episodes
         ]
 
     def _trial_reply(self, prompt: Prompt) -> _Reply:
         token_ids = self.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False)
-        return _Reply(prompt, Completion(token_ids, [], False), _TRIAL_REPLY)
+        return _Reply(prompt, Episode(token_ids, [], "end_token"), _TRIAL_REPLY)
 
     def _reads_messages(self, reward: Reward, prompts: Sequence[Prompt], state: TrainerState) -> bool:
         """A function written for TRL's conversational data indexes messages, whatever the dataset."""
@@ -148,8 +148,8 @@ class Grader:
         arguments = columns | {
             "prompts": [prompt for prompt, _ in turns],
             "completions": [completion for _, completion in turns],
-            "completion_ids": [list(reply.completion.token_ids) for reply in replies],
-            "truncated": [reply.completion.truncated for reply in replies],
+            "completion_ids": [list(reply.episode.token_ids) for reply in replies],
+            "truncated": [reply.episode.truncated for reply in replies],
             "trainer_state": copy.deepcopy(state),
         }
         allowance = (len(replies) - 1) * self._seconds_per_reply.get(reward.name, 0)

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import torch
 
-from llm_rl.interrupts import STOP_SIGNALS
+from llm_rl.distributed.interrupts import STOP_SIGNALS
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (os.getcwd, os.chdir),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from llm_rl.config import StringCheckConfig
+from llm_rl.config.schema import StringCheckConfig
 from llm_rl.records import Row
 from llm_rl.rewards.roles import Role, main_reward
 from reward_models import StringCheck

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llm_rl.config import Source
+from llm_rl.config.schema import Source
 from llm_rl.data.problems import Problems, name_rows
 from llm_rl.errors import InputError
 

@@ -15,8 +15,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from llm_rl.errors import InputError, briefly, writing_to
+from llm_rl.policy.tensor_files import NamedTensors, tensor_files, write_tensors
 from llm_rl.runs.folder import TRAINING, RunFolder, flush_to_disk
-from llm_rl.tensor_files import NamedTensors, tensor_files, write_tensors
 
 log = logging.getLogger(__name__)
 

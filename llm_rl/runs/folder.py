@@ -14,12 +14,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from llm_rl.errors import InputError, writing_to
-from llm_rl.recipe import yaml_text
+from llm_rl.config.recipe_files import yaml_text
+from llm_rl.errors import InputError, printable, writing_to
 from llm_rl.records import Row
 from llm_rl.runs.formats import FORMAT_VERSION, read_manifest
 from llm_rl.runs.history import Period, describe_changes, extended
-from llm_rl.text import printable
 
 SYNC_FOLDER = "sync"
 TRAINING, MASTERS = "training", "masters"

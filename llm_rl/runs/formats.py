@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from llm_rl.config.recipe_files import parse_yaml
 from llm_rl.errors import InputError
-from llm_rl.recipe import parse_yaml
 from llm_rl.records import Row
 from llm_rl.runs.history import Period
 

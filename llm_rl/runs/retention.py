@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from llm_rl.config import RunConfig
+from llm_rl.config.schema import RunConfig
 from llm_rl.errors import writing_to
 from llm_rl.runs.folder import MASTERS, TRAINING, RunFolder
 

@@ -12,7 +12,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
-    completions = [completion for scored in groups for completion in scored.group.completions]
+    completions = [completion for scored in groups for completion in scored.group.episodes]
     tokens = sum(len(completion.token_ids) for completion in completions)
     logged = [metrics for scored in groups for metrics in scored.metrics]
     names = dict.fromkeys(name for metrics in logged for name in metrics)
@@ -28,7 +28,7 @@ def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
 
 
 def training_summary(groups: Sequence[ScoredGroup]) -> Row:
-    surprises = (-logprob for scored in groups for c in scored.group.completions for logprob in c.logprobs)
+    surprises = (-logprob for scored in groups for c in scored.group.episodes for logprob in c.logprobs)
     flat = mean(scored.is_flat() for scored in groups)
     left_out = mean(is_out for scored in groups for is_out in scored.left_out)
     summary = batch_summary(groups)
@@ -42,7 +42,7 @@ def rollout_rows(
     """`advantages` is by group number, and lacks the groups that were dropped."""
     for number, scored in enumerate(groups):
         values = (advantages or {}).get(number)
-        for index, completion in enumerate(scored.group.completions):
+        for index, completion in enumerate(scored.group.episodes):
             row = {
                 "group": number,
                 "source": scored.group.prompt.origin,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from llm_rl.config import Recipe
+from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError, briefly
 from llm_rl.records import Row
 from llm_rl.runs.folder import RunFolder

@@ -6,18 +6,18 @@ from typing import Literal
 
 import torch
 
-from llm_rl.config import AlgorithmConfig, KlConfig, Recipe
+from llm_rl.config.schema import AlgorithmConfig, KlConfig, Recipe
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.distributed.sharding import Sharding
 from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.model import Policy, load_policy
-from llm_rl.ranks import Ranks
-from llm_rl.sampling.colocated import VllmSampler
-from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from llm_rl.sampling.protocol import Sampler
-from llm_rl.sampling.vllm_engine import obstacle_to_vllm
-from llm_rl.sampling.vllm_settings import check_tensor_parallel
-from llm_rl.sampling.vllm_worker import WAY_OUT
-from llm_rl.sharding import Sharding
+from llm_rl.sampling.vllm.sampler import VllmSampler
+from llm_rl.sampling.vllm.settings import check_tensor_parallel
+from llm_rl.sampling.vllm.startup import obstacle_to_vllm
+from llm_rl.sampling.vllm.worker_extension import WAY_OUT
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from llm_rl.config import SamplingConfig
+from llm_rl.config.schema import SamplingConfig
 from llm_rl.errors import TrainingError
 
 

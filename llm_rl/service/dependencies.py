@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from llm_rl.recipe import load_recipe
+from llm_rl.config.recipe_files import load_recipe
 from llm_rl.runs.retention import may_be_deleted
 from llm_rl.service.host import Host
 from llm_rl.service.refusals import Refusal

@@ -4,13 +4,13 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
+from llm_rl.config.recipe_files import load_recipe, recipe_text
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.errors import InputError
-from llm_rl.footprint import GIB, Footprint
-from llm_rl.launch_configs import planned_ranks
-from llm_rl.memory import fitted
+from llm_rl.planning.launch_configs import planned_ranks
+from llm_rl.planning.memory_estimate import GIB, MemoryEstimate
+from llm_rl.planning.memory_settings import fitted
 from llm_rl.policy.description import describe_model
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe, recipe_text
 from llm_rl.runs.folder import replace_text
 from llm_rl.sampling.backends import choose_backend
 
@@ -27,7 +27,7 @@ def fit_to_host(path: Path, ranks: Ranks) -> None:
     automatic = "sampling.memory_share=null"  # a job that an earlier release queued has a fixed share
     for changes in ([], [automatic], [*lora, automatic], [*lora, automatic, "sampling.backend=embedded"]):
         changed = load_recipe(recipe, changes)
-        footprint = fitted(Footprint.of(changed, model, choose_backend(changed, model, ranks), ranks, longest))
+        footprint = fitted(MemoryEstimate.of(changed, model, choose_backend(changed, model, ranks), ranks, longest))
         if footprint.fits:
             return replace_text(path, recipe_text(changed))
     raise SystemExit(

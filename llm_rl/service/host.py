@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from llm_rl.config.recipe_files import load_recipe, parse_yaml, shipped_folder, shipped_recipes
 from llm_rl.errors import InputError
-from llm_rl.recipe import load_recipe, parse_yaml, shipped_folder, shipped_recipes
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
-from llm_rl.recipe import shipped_recipes
+from llm_rl.config.recipe_files import shipped_recipes
 from llm_rl.records import Row
 from llm_rl.service.deleting import delete_checkpoints, delete_job
 from llm_rl.service.dependencies import check_may_resume

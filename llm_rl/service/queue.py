@@ -17,10 +17,10 @@ from llm_rl.service.dependencies import must_take_turns
 from llm_rl.service.endings import cause_of, was_lost
 from llm_rl.service.events import Reporter
 from llm_rl.service.host import Host
-from llm_rl.service.keeper import Keeper
 from llm_rl.service.refusals import Refusal
 from llm_rl.service.results import results_of, run_of
 from llm_rl.service.store import UNFINISHED, Record, Store
+from llm_rl.service.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Queue:
                 message = f"The job's status is {job.shown['status']}, and must be {' or '.join(allowed)} for this."
                 raise Refusal(409, message, code="invalid_status")
             if status == "cancelled":
-                Keeper(self._host.job_folder(job.id)).kill_all()  # even if the disk is too full to record it
+                Supervisor(self._host.job_folder(job.id)).kill_all()  # even if the disk is too full to record it
             job.shown["error"], job.private["restarts"] = None, 0
             self._set(job, status, f"The job is {status}.")
             if job.private["devices"] is not None:
@@ -119,8 +119,8 @@ class Queue:
 
     def _start(self, job: Record, devices: str) -> None:
         folder = self._host.job_folder(job.id)
-        keeper = Keeper(folder)
-        keeper.forget()
+        supervisor = Supervisor(folder)
+        supervisor.forget()
         shutil.rmtree(folder / "model", ignore_errors=True)  # an export that was cut short
         job.private["devices"] = devices
         self._set(job, "running", "The job is running.")
@@ -128,7 +128,7 @@ class Queue:
         environment |= self._host.environment(devices)
         # torchrun would give a paused job 30 seconds to save.
         environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_STOP_SECONDS))
-        self._children.append(keeper.start(self._commands(job, devices), environment))
+        self._children.append(supervisor.start(self._commands(job, devices), environment))
 
     def _commands(self, job: Record, devices: str) -> list[list[str]]:
         module = [sys.executable, "-m"]
@@ -145,22 +145,22 @@ class Queue:
 
     def _follow(self, job: Record) -> None:
         folder, status = self._host.job_folder(job.id), job.shown["status"]
-        keeper = Keeper(folder)
-        is_alive = keeper.is_alive
+        supervisor = Supervisor(folder)
+        is_alive = supervisor.is_alive
         # It is put back only once its events are stored. Else the next one reads the logs from their start.
         reporter = self._reporters.pop(job.id, None) or Reporter(job.id, run_of(job, self._host), self._store)
         reporter.report_progress()
         self._reporters[job.id] = reporter
         if not is_alive:
-            if not keeper.kill_all():
-                self._settle(job, keeper)
+            if not supervisor.kill_all():
+                self._settle(job, supervisor)
         elif status == "cancelled":
-            keeper.kill_all()
+            supervisor.kill_all()
         elif status != "running" or self._closing.is_set():
-            keeper.ask_to_stop()
+            supervisor.ask_to_stop()
 
-    def _settle(self, job: Record, keeper: Keeper) -> None:
-        code, folder = keeper.exit_status, self._host.job_folder(job.id)
+    def _settle(self, job: Record, supervisor: Supervisor) -> None:
+        code, folder = supervisor.exit_status, self._host.job_folder(job.id)
         job.private["devices"] = None
         reporter = self._reporters.pop(job.id)
         shutil.rmtree(folder / "model", ignore_errors=True)
@@ -172,10 +172,10 @@ class Queue:
                 self._store.save(job)
             elif code == 0:
                 self._succeed(job, reporter)
-            elif keeper.was_asked_to_stop:
+            elif supervisor.was_asked_to_stop:
                 self._set(job, "queued", "The service has stopped. The job will go on when it is back.")
             elif not was_lost(code):
-                self._fail(job, cause_of(code, keeper.last_words()))
+                self._fail(job, cause_of(code, supervisor.last_words()))
             elif job.private["restarts"] < _MAX_RESTARTS:
                 job.private["restarts"] += 1
                 self._set(job, "queued", "The job's process was lost. It will go on from what it saved.", "warn")

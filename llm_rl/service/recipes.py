@@ -7,9 +7,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, AliasToken, YAMLError
 
-from llm_rl.config import Recipe, RewardConfig
+from llm_rl.config.recipe_files import is_free_text, load_recipe, shipped_recipes
+from llm_rl.config.schema import Recipe, RewardConfig
 from llm_rl.errors import InputError
-from llm_rl.recipe import is_free_text, load_recipe, shipped_recipes
 from llm_rl.records import Row
 from llm_rl.service.host import Host
 from llm_rl.service.refusals import Refusal

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from llm_rl.config import RewardConfig
+from llm_rl.config.schema import RewardConfig
 
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 Template = Annotated[str, Field(max_length=10_000)]

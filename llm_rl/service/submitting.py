@@ -3,10 +3,10 @@
 import json
 import re
 
-from llm_rl.config import Recipe
+from llm_rl.config.recipe_files import load_recipe, recipe_text
+from llm_rl.config.schema import Recipe
 from llm_rl.data.gym.source import OFFERED
 from llm_rl.data.sources import benchmark_named
-from llm_rl.recipe import load_recipe, recipe_text
 from llm_rl.records import Row
 from llm_rl.service.dependencies import checkpoint_named, job_named, may_still_be_deleted
 from llm_rl.service.evaluation_results import REPORT

@@ -4,7 +4,7 @@ import math
 import re
 from itertools import combinations, product
 
-from reward_models.gym.arithmetic import evaluate
+from reward_models.gym.formulas import evaluate
 from reward_models.gym.reading import Puzzle, from_json, integer_rows, items, mapping, matched, rows
 
 Grid = list[list[int]]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl.algorithms.advantages import group_advantages
-from llm_rl.config import AdvantageConfig
+from llm_rl.config.schema import AdvantageConfig
 
 TYPES = ["grpo", "mean", "rloo", "batch"]
 batches = st.lists(st.lists(st.none() | st.floats(-100, 100), min_size=1, max_size=8), min_size=1, max_size=5)

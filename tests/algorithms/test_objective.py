@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 from llm_rl.algorithms.kl import kl_estimate, kl_penalty
 from llm_rl.algorithms.objective import token_objective
 from llm_rl.algorithms.surrogates import surrogate
-from llm_rl.config import AdaptiveKlLoss, AlgorithmConfig, CispoLoss, ClipLoss, GspoLoss, PlainClipLoss, SpoLoss, TvLoss
+from llm_rl.config.schema import (
+    AdaptiveKlLoss,
+    AlgorithmConfig,
+    CispoLoss,
+    ClipLoss,
+    GspoLoss,
+    PlainClipLoss,
+    SpoLoss,
+    TvLoss,
+)
 
 LOSSES = [ClipLoss(), ClipLoss(dual_clip=None), SpoLoss(), SpoLoss(cap=None)]
 LOSSES += [PlainClipLoss(), CispoLoss(), GspoLoss(), AdaptiveKlLoss(), TvLoss()]

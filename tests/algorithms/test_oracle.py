@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_rl.algorithms.advantages import group_advantages
-from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
-from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.records import Episode, Prompt, Rollout, rollouts_of
+from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from llm_rl.sampling.protocol import Request, derive_seed
 from tests import tiny
 from tests.algorithms import oracle
@@ -72,11 +72,9 @@ def test_maximising_the_bound_always_gains(seed):
 def expected_gradient(learner, model, advantage_of):
     """Of the objective, times its constant. Each completion is weighted by its chance, through the sampler's weight."""
     table = oracle.policy_of(model).detach()
-    rollouts = [Rollout(PROMPT, Completion(list(c), [], False), [advantage_of(c)] * len(c)) for c in COMPLETIONS]
+    rollouts = [Rollout(PROMPT, Episode(list(c), [], "end_token"), [advantage_of(c)] * len(c)) for c in COMPLETIONS]
     for rollout, logprobs in zip(rollouts, tiny.naive_logprobs(model, rollouts), strict=True):
-        rollout.completion.logprobs[:] = (
-            logprobs - oracle.chance(table, (*rollout.completion.token_ids,)).log()
-        ).tolist()
+        rollout.episode.logprobs[:] = (logprobs - oracle.chance(table, (*rollout.episode.token_ids,)).log()).tolist()
     learner.update(rollouts, lr=0.0)
     return {name: -len(rollouts) * HORIZON * value for name, value in tiny.applied_gradient(learner).items()}
 
@@ -124,7 +122,7 @@ def test_every_method_gets_close_to_the_optimum(folder, method):
     with closing(EmbeddedSampler(learner.policy.scorer, frozenset([tiny.EOS]), 1 << 30)) as sampler:
         for step in range(60):
             groups = sampler.sample([Request(Prompt("", list(PROMPT)), 64, HORIZON, 1.0, derive_seed(step))])
-            rewards = [[REWARDS[(*completion.token_ids,)] for completion in groups[0].completions]]
+            rewards = [[REWARDS[(*completion.token_ids,)] for completion in groups[0].episodes]]
             advantages = group_advantages(rewards, learner.recipe.algorithm.advantage)
             learner.update(rollouts_of(groups, advantages, rewards), lr=1e-3)
     model.load_state_dict(dict(learner.policy.weights()))

@@ -1,4 +1,4 @@
-from llm_rl.config import DataConfig
+from llm_rl.config.schema import DataConfig
 from llm_rl.data.problems import load_problems, scan
 from llm_rl.data.sources import Table
 from reward_models import gold_answer

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl import InputError
-from llm_rl.config import DataConfig
+from llm_rl.config.schema import DataConfig
 from llm_rl.data import rendering
 from llm_rl.data.chat_text import ChatText
 from llm_rl.records import Prompt

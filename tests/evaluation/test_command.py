@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import llm_rl
-from llm_rl.cli import main
-from llm_rl.config import Source
+from llm_rl.cli.main import main
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.config.schema import Source
 from llm_rl.data import sources
-from llm_rl.evaluation import engine
+from llm_rl.evaluation import target_sampler as engine
 from llm_rl.policy.description import describe_model
-from llm_rl.recipe import load_recipe
-from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from tests import tiny
 from tests.launching import ROOT, launch
 
@@ -253,7 +253,8 @@ def test_the_export_gives_the_trainers_logits_in_a_fresh_process(run, tmp_path, 
 
 @pytest.mark.vllm
 def test_the_export_loads_in_vllm(run, evaluate, tmp_path, monkeypatch):
-    from llm_rl.sampling import colocated, vllm_engine
+    from llm_rl.sampling.vllm import sampler as colocated
+    from llm_rl.sampling.vllm import startup as vllm_engine
 
     main(["export", str(run.checkpoint), str(tmp_path / "model")])
     expected, arguments = evaluate(targets=tmp_path / "model"), vllm_engine._arguments

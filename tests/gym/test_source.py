@@ -9,11 +9,11 @@ from importlib import metadata
 import pytest
 
 from llm_rl import InputError, train
+from llm_rl.config.recipe_files import load_recipe, shipped_recipes
 from llm_rl.data.gym import generating, worker
 from llm_rl.data.gym.entries import as_row
-from llm_rl.job import prepare_job
-from llm_rl.recipe import load_recipe, shipped_recipes
-from llm_rl.records import Completion, Group
+from llm_rl.planning.run_plan import plan_run
+from llm_rl.records import Episode, Group
 from tests.data.reading import from_source
 
 pytest.importorskip("reasoning_gym")
@@ -117,20 +117,22 @@ def test_in_a_mixture_the_default_reward_checks_each_row_in_its_own_way(in_proce
     (file := tmp_path / "sums.csv").write_text("task,answer\nhalf of 1?,1/2\n")
     task = {"name": "reasoning-gym:countdown", "options": {"size": 1}}
     data = {"train": [str(file), task], "prompt_column": "task"}
-    job = prepare_job(load_recipe({"model": {"name": llama}, "data": data, "sampling": {"max_new_tokens": 8}}))
-    (plain,), (generated,) = job.train
+    plan = plan_run(load_recipe({"model": {"name": llama}, "data": data, "sampling": {"max_new_tokens": 8}}))
+    (plain,), (generated,) = plan.train
     assert generated.content.endswith("between <answer> and </answer>.")
 
     def group(prompt, *replies):
-        encoded = (job.model.tokenizer.encode(reply, add_special_tokens=False) for reply in replies)
+        encoded = (plan.model.tokenizer.encode(reply, add_special_tokens=False) for reply in replies)
         return Group(
-            prompt, [Completion([*token_ids, job.model.tokenizer.eos_token_id], [], False) for token_ids in encoded], 0
+            prompt,
+            [Episode([*token_ids, plan.model.tokenizer.eos_token_id], [], "end_token") for token_ids in encoded],
+            0,
         )
 
     # The tiny tokenizer has no slash or parentheses, so the puzzle is replaced by one that needs none.
     generated.columns["reasoning_gym"] = '{"task": "countdown", "numbers": [2, 3], "target": 5}'
     groups = [group(plain, "answer: 5e-1", "answer: 2"), group(generated, "answer: 5", "answer: 3 + 2")]
-    assert [scored.rewards for scored in job.grader.score(groups)] == [[1, 0], [0, 1]]
+    assert [scored.rewards for scored in plan.grader.score(groups)] == [[1, 0], [0, 1]]
 
 
 def test_the_shipped_recipe_is_five_lines_and_trains(in_process, llama, tmp_path):

@@ -12,10 +12,10 @@ import llm_rl
 from llm_rl.algorithms import natural_gradient
 from llm_rl.algorithms.advantages import generalised_advantages
 from llm_rl.algorithms.steering import steered
-from llm_rl.config import AdvantageConfig
+from llm_rl.config.schema import AdvantageConfig
+from llm_rl.distributed.sharding import Sharding
 from llm_rl.learner import trpo
 from llm_rl.learner.methods import choose_learner
-from llm_rl.sharding import Sharding
 from tests import tiny
 from tests.run_folders import masters, repeatable
 
@@ -31,7 +31,7 @@ def flat(tensors):
 def distributions(model, rollouts, weights):
     rows = []
     for rollout in rollouts:
-        token_ids = torch.tensor([[*rollout.prompt_ids, *rollout.completion.token_ids[:-1]]])
+        token_ids = torch.tensor([[*rollout.prompt_ids, *rollout.episode.token_ids[:-1]]])
         rows.append(functional_call(model, weights, (token_ids,)).logits[0, -len(rollout) :].log_softmax(1))
     return torch.cat(rows)
 
@@ -75,7 +75,7 @@ def test_trpo_gains_and_keeps_to_its_limit(model_folder, architecture, lora, lim
     assert 0 < exact_kl(model, rollouts, before) <= limit
     assert report.others["kl_moved"] == pytest.approx(exact_kl(model, rollouts, before), rel=0.01)
     ratios = zip(rollouts, tiny.naive_logprobs(model, rollouts), strict=True)
-    assert sum(r.advantages[0] * (new - torch.tensor(r.completion.logprobs)).expm1().sum() for r, new in ratios) > 0
+    assert sum(r.advantages[0] * (new - torch.tensor(r.episode.logprobs)).expm1().sum() for r, new in ratios) > 0
 
 
 @pytest.mark.parametrize("factor", [1e6, -1, float("nan")], ids=["too far", "downhill", "not a number"])
@@ -111,7 +111,7 @@ def test_the_critics_update_has_the_naive_gradient(model_folder, architecture):
     rollouts = [replace(r, reward=reward) for r, reward in zip(tiny.make_rollouts(model, FEW), rewards, strict=True)]
     loss = 0
     for rollout, logprobs in zip(rollouts, tiny.naive_logprobs(model, rollouts), strict=True):
-        hidden = model.base_model(torch.tensor([[*rollout.prompt_ids, *rollout.completion.token_ids[:-1]]]))[0]
+        hidden = model.base_model(torch.tensor([[*rollout.prompt_ids, *rollout.episode.token_ids[:-1]]]))[0]
         values = model.value_head(hidden[0, -len(rollout) :])[:, 0]
         gae = torch.tensor(generalised_advantages(rollout.reward, values.tolist(), learner.recipe.algorithm.advantage))
         loss += (0.5 * (values - values.detach() - gae) ** 2 - gae * logprobs).sum() / sum(map(len, rollouts))
@@ -171,7 +171,7 @@ def test_every_method_resumes_exactly(recipe, method):
 )
 def test_a_surrogate_that_breaks_the_contract_is_refused_before_weights_load(recipe, tmp_path, monkeypatch, body):
     (tmp_path / "own.py").write_text(body)
-    monkeypatch.setattr("llm_rl.starting.load_policy", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("llm_rl.training.starting.load_policy", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(llm_rl.InputError, match=r"own\.py"):
         llm_rl.train(recipe, [f"algorithm.loss={{type: python, function: '{tmp_path}/own.py:f'}}"])
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from llm_rl import InputError
-from llm_rl.export import export_model
+from llm_rl.evaluation.export import export_model
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
-from llm_rl.tensor_files import write_tensors
+from llm_rl.policy.tensor_files import write_tensors
 from tests import tiny
 
 BF16, LORA = "model.dtype=bfloat16", "model.lora={rank: 4}"

@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.schedule import learning_rate
-from llm_rl.policy import output_layer
 from llm_rl.policy.devices import has_flash_attention
-from llm_rl.ranks import Ranks
+from llm_rl.policy.ops import output_layer
 from tests import tiny
 
 NO_KL = "algorithm.kl.coef=0"
@@ -49,7 +49,7 @@ def test_working_in_slices_that_fit_the_cache_changes_no_gradient(tmp_path, monk
     folder = tiny.save_model(tmp_path, vocab_size=300, tie_word_embeddings=tied)
     naive = tiny.load_naive(folder)
     for name in ("_FORWARD_SCORES", "_BACKWARD_SCORES"):
-        monkeypatch.setattr(f"llm_rl.policy.short_attention.{name}", 1)
+        monkeypatch.setattr(f"llm_rl.policy.ops.short_attention.{name}", 1)
     rollouts, learner = tiny.make_rollouts(naive), tiny.learner_for(folder, "memory.micro_batch_tokens=90")
     learner.update(rollouts, lr=1e-3)
     assert tiny.relative_error(tiny.applied_gradient(learner), tiny.naive_gradient(naive, rollouts)) < 1e-4
@@ -153,7 +153,7 @@ def test_a_flat_batch_takes_no_step_unless_the_kl_penalty_has_a_say(llama, naive
 
 def test_masked_completions_leave_the_loss_and_its_denominator(llama, naive):
     *finished, last = tiny.make_rollouts(naive)
-    cut_off = dataclasses.replace(last, completion=dataclasses.replace(last.completion, truncated=True))
+    cut_off = dataclasses.replace(last, episode=dataclasses.replace(last.episode, stop_reason="length"))
     learner = tiny.learner_for(llama, "algorithm.mask_truncated=true")
     assert learner.update([cut_off], lr=1e-4).optimizer_steps == 0
     learner.update([*finished, cut_off], lr=1e-4)

@@ -8,7 +8,7 @@ import peft
 import pytest
 
 from llm_rl import InputError
-from llm_rl.sharding import Sharding
+from llm_rl.distributed.sharding import Sharding
 from tests import tiny
 from tests.launching import launch
 from tests.learner.zero_worker import LORA, MODES, several_steps

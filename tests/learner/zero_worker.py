@@ -9,13 +9,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 from llm_rl import InputError
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.distributed.sharding import Sharding
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.update import Learner
 from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy import shards
-from llm_rl.policy.stem import Stem
-from llm_rl.ranks import Ranks
-from llm_rl.sharding import Sharding
+from llm_rl.policy.shared_prefix import SharedPrefix
 from tests import tiny
 
 SMALL = "memory.micro_batch_tokens=40"
@@ -63,8 +63,8 @@ def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
 @contextmanager
 def always_a_stem():
     with (
-        patch("llm_rl.learner.update.stem_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20]),
-        patch("llm_rl.learner.update.Stem", wraps=Stem) as made,
+        patch("llm_rl.learner.update.prefix_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20]),
+        patch("llm_rl.learner.update.SharedPrefix", wraps=SharedPrefix) as made,
     ):
         yield
     made.assert_called()
@@ -136,11 +136,11 @@ def moments_after_a_restore(ranks, folder, settings, rollouts):
     return [moment.norm().item() for _, moment in learner.state("exp_avg")]
 
 
-def method_errors(ranks, folder, method, lora="null", stem=0):
+def method_errors(ranks, folder, method, lora="null", prefix=0):
     """After several updates: against one process, and with a restore between them against none."""
     settings = SMALL, f"algorithm={{{method}, kl: {{target: 0.01}}, entropy_bonus: 0.01, minibatches: 2}}"
     settings += (f"model.lora={lora}",)
-    rollouts = tiny.make_rollouts(tiny.load_naive(folder), UNEVEN, stem=stem)
+    rollouts = tiny.make_rollouts(tiny.load_naive(folder), UNEVEN, prefix=prefix)
     rollouts = [replace(rollout, reward=rollout.advantages[0]) for rollout in rollouts]
     alone, sharded = tiny.learner_for(folder, *settings), tiny.learner_for(folder, *settings, ranks=ranks)
     for learner in (alone, sharded):
@@ -218,7 +218,7 @@ def measure(ranks, folders):
         results["methods"] = {method: method_errors(ranks, tied, method) for method in (*tiny.FIRST_ORDER, critic)}
         results["methods"]["critic with lora"] = method_errors(ranks, tied, critic, "{rank: 4}")
         with always_a_stem():
-            results["methods"]["critic with a stem"] = method_errors(ranks, tied, critic, stem=20)
+            results["methods"]["critic with a stem"] = method_errors(ranks, tied, critic, prefix=20)
     if ranks.sharding.stage == 3:
         results["refusal"] = refusal(ranks, folders["one layer too many"])
         results["most gathered"] = most_gathered(ranks, tied)

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from llm_rl.policy import output_layer
-from llm_rl.policy.fusion import fuse, unfuse
+from llm_rl.policy.ops import output_layer
+from llm_rl.policy.ops.fusion import fuse, unfuse
 from llm_rl.policy.scorers import PlainScorer, choose_scorer
 from tests import tiny
 

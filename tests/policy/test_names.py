@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from llm_rl import InputError, train
-from llm_rl.export import export_model
+from llm_rl.evaluation.export import export_model
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
 from reward_models.functions import RewardError

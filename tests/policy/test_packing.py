@@ -8,14 +8,14 @@ shapes = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 60), min
 
 
 @given(shapes, st.integers(0, 3))
-def test_each_token_is_predicted_from_exactly_its_own_history(shape, stem):
-    rollouts = tiny.make_rollouts(shape=shape, stem=stem)
-    layout = lay_out(rollouts, stem)
-    token_ids = [*rollouts[0].prompt_ids[:stem], *layout.token_ids]
+def test_each_token_is_predicted_from_exactly_its_own_history(shape, prefix):
+    rollouts = tiny.make_rollouts(shape=shape, prefix=prefix)
+    layout = lay_out(rollouts, prefix)
+    token_ids = [*rollouts[0].prompt_ids[:prefix], *layout.token_ids]
     histories = {row: [*span.prefix, *range(span.rows.start, row + 1)] for span in layout.spans for row in span.rows}
-    expected = [[*r.prompt_ids, *r.completion.token_ids[:index]] for r in rollouts for index in range(len(r))]
-    assert [[token_ids[row] for row in histories[stem + last]] for last in layout.predicting_rows] == expected
-    assert all(layout.positions[row - stem] == len(history) - 1 for row, history in histories.items())
+    expected = [[*r.prompt_ids, *r.episode.token_ids[:index]] for r in rollouts for index in range(len(r))]
+    assert [[token_ids[row] for row in histories[prefix + last]] for last in layout.predicting_rows] == expected
+    assert all(layout.positions[row - prefix] == len(history) - 1 for row, history in histories.items())
     assert len(layout.token_ids) <= sum(prompt + sum(lengths) - len(lengths) for prompt, lengths in shape)
 
 

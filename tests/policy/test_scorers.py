@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.errors import InputError
-from llm_rl.policy import fusion, output_layer
-from llm_rl.policy.attention import Layer, PackedAttention
+from llm_rl.policy.ops import fusion, output_layer
+from llm_rl.policy.ops.attention import Layer, PackedAttention
 from llm_rl.policy.packing import lay_out, plan_micro_batches
 from llm_rl.policy.scorers import FAST_ARCHITECTURES, FastScorer, PlainScorer, choose_scorer
-from llm_rl.ranks import Ranks
 from tests import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -135,7 +135,7 @@ def test_a_micro_batch_never_makes_the_host_wait(llama):
 def test_long_sequences_attend_like_short_ones(model_folder, monkeypatch, architecture):
     policy, rollouts, results = tiny.policy_for(tiny.recipe_for(model_folder(architecture))), tiny.make_rollouts(), []
     for max_keys in (1024, 20, 0):
-        monkeypatch.setattr("llm_rl.policy.attention.MAX_KEYS", max_keys)
+        monkeypatch.setattr("llm_rl.policy.ops.attention.MAX_KEYS", max_keys)
         logprobs = policy.scorer(policy.scorer.prepare(rollouts), 1.0)
         results.append({"logprobs": logprobs, **tiny.gradient_of(logprobs.sin().sum(), policy.model)})
     assert max(tiny.relative_error(result, results[-1]) for result in results) < 1e-5

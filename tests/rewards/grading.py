@@ -2,7 +2,7 @@
 
 from transformers import TrainerState
 
-from llm_rl.records import Completion, Group, Prompt
+from llm_rl.records import Episode, Group, Prompt
 from llm_rl.rewards.building import build_rewards
 from llm_rl.rewards.grader import Grader
 from tests import tiny
@@ -12,7 +12,10 @@ RIGHT, WRONG = [FOUR, TWO, tiny.EOS], [TWO, tiny.EOS]
 
 
 def group_of(*replies, prompt_ids=(tiny.BOS,), **columns):
-    completions = [Completion(list(reply), [-4.0] * len(reply), reply[-1] != tiny.EOS) for reply in replies]
+    completions = [
+        Episode(list(reply), [-4.0] * len(reply), "length" if reply[-1] != tiny.EOS else "end_token")
+        for reply in replies
+    ]
     return Group(Prompt("q", list(prompt_ids), "42", columns), completions, 0)
 
 

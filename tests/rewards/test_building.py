@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from llm_rl import InputError
-from llm_rl.recipe import load_recipe
+from llm_rl.config.recipe_files import load_recipe
 from llm_rl.rewards.building import build_rewards
 from llm_rl.rewards.roles import main_reward
 from reward_models import RewardError

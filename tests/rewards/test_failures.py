@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl.algorithms.advantages import group_advantages
-from llm_rl.config import AdvantageConfig, MathRewardConfig
+from llm_rl.config.schema import AdvantageConfig, MathRewardConfig
 from llm_rl.records import rollouts_to_train_on
 from llm_rl.rewards import retries
 from llm_rl.rewards.building import build_rewards

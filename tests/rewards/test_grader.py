@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from llm_rl.config import FormatRewardConfig, MathRewardConfig
+from llm_rl.config.schema import FormatRewardConfig, MathRewardConfig
 from llm_rl.records import rollouts_of
 from llm_rl.rewards.building import build_rewards
 from llm_rl.rewards.grader import Grader

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.scorers import FAST_ARCHITECTURES, FastScorer, choose_scorer
-from llm_rl.ranks import Ranks
 from llm_rl.records import Prompt, rollouts_of
-from llm_rl.sampling.embedded import EmbeddedSampler
+from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from llm_rl.sampling.protocol import Request
 from tests import tiny
 
@@ -19,8 +19,8 @@ def sample(scorer, stop_ids=(tiny.EOS, tiny.END_OF_TURN)):
 
 @torch.no_grad()
 def gaps(groups, naive):
-    rollouts = rollouts_of(groups, [[0.0] * len(group.completions) for group in groups])
-    sampled = torch.tensor([value for rollout in rollouts for value in rollout.completion.logprobs])
+    rollouts = rollouts_of(groups, [[0.0] * len(group.episodes) for group in groups])
+    sampled = torch.tensor([value for rollout in rollouts for value in rollout.episode.logprobs])
     return (torch.cat(tiny.naive_logprobs(naive, rollouts, 2.0)).cpu() - sampled).abs()
 
 
@@ -34,7 +34,7 @@ def scorer_for(architecture, dtype=torch.float32, **config):
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_sampled_logprobs_are_those_of_a_padded_batch(architecture):
     groups = sample(scorer_for(architecture))
-    assert len({len(c.token_ids) for group in groups for c in group.completions}) > 10  # rows were dropped on the way
+    assert len({len(c.token_ids) for group in groups for c in group.episodes}) > 10  # rows were dropped on the way
     assert gaps(groups, tiny.make_model(architecture).cuda()).max() < 1e-3
 
 
@@ -71,7 +71,7 @@ def test_python_runs_the_model_only_to_capture_and_no_memory_is_kept():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_a_sample_small_enough_for_the_interpreter(architecture):
-    """tests/test_kernels_on_a_cpu.py runs this through the GPU's decoder."""
+    """tests/policy/test_kernels_on_a_cpu.py runs this through the GPU's decoder."""
     scorer = choose_scorer(tiny.make_model(architecture), tiny.CPU)
     requests = [Request(Prompt("", prompt[:140]), 2, 4 + i, 2.0, seed=i) for i, prompt in enumerate(PROMPTS)]
     groups = EmbeddedSampler(scorer, frozenset(), cache_bytes=1 << 30).sample(requests)

@@ -9,16 +9,16 @@ import torch
 from transformers import GenerationConfig
 
 from llm_rl import InputError, TrainingError
+from llm_rl.config.recipe_files import load_recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe
-from llm_rl.records import Completion, Prompt, Rollout, rollouts_of
-from llm_rl.sampling import vllm_engine
+from llm_rl.records import Episode, Prompt, Rollout, rollouts_of
 from llm_rl.sampling.backends import choose_backend, start_sampler
-from llm_rl.sampling.decoders import run_prompts
-from llm_rl.sampling.prepacked import can_prepack, prepacked
+from llm_rl.sampling.embedded.decoders import run_prompts
+from llm_rl.sampling.embedded.prepacked import can_prepack, prepacked
 from llm_rl.sampling.protocol import Request, derive_seed
+from llm_rl.sampling.vllm import startup as vllm_engine
 from tests import tiny
 from tests.servers import Server
 
@@ -50,7 +50,7 @@ class Rig:
         self.version = -1
         with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
             if backend == "vllm-adapter":  # as on a GPU
-                backend, _ = "vllm", patch.setattr("llm_rl.sampling.colocated.merges_adapter", lambda *_: False)
+                backend, _ = "vllm", patch.setattr("llm_rl.sampling.vllm.sampler.merges_adapter", lambda *_: False)
             if backend == "server":
                 server = stack.enter_context(closing(Server(recipe))).ready()
                 shared = stack.enter_context(tempfile.TemporaryDirectory())
@@ -70,14 +70,14 @@ class Rig:
 
     @torch.no_grad()
     def gap(self, groups, temperature=1.0):
-        rollouts = rollouts_of(groups, [[0.0] * len(group.completions) for group in groups])
+        rollouts = rollouts_of(groups, [[0.0] * len(group.episodes) for group in groups])
         scorer = self.policy.scorer
-        sampled = scorer.tensor([value for rollout in rollouts for value in rollout.completion.logprobs])
+        sampled = scorer.tensor([value for rollout in rollouts for value in rollout.episode.logprobs])
         return (scorer(scorer.prepare(rollouts), temperature) - sampled).abs().mean().item()
 
 
 def tokens_of(groups):
-    return [tuple(completion.token_ids) for group in groups for completion in group.completions]
+    return [tuple(completion.token_ids) for group in groups for completion in group.episodes]
 
 
 class Syncing:
@@ -120,7 +120,7 @@ class TestFullTuning(Syncing):
     def test_tokens_come_from_the_whole_distribution_whatever_the_generation_config(self, rig):
         assert GenerationConfig.from_pretrained(rig.policy.description.base).top_k == 1
         counts = Counter(tokens_of(rig.sample(PROMPTS[:1] * 20, count=100, tokens=1, temperature=2.0)))
-        every_token = [Rollout(tuple(PROMPTS[0]), Completion([t], [], True), []) for t in range(tiny.VOCABULARY)]
+        every_token = [Rollout(tuple(PROMPTS[0]), Episode([t], [], "length"), []) for t in range(tiny.VOCABULARY)]
         expected = 2000 * rig.policy.scorer(rig.policy.scorer.prepare(every_token), 2.0).exp()
         chi_square = sum((counts[token,] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
         assert chi_square < 115  # 63 degrees of freedom: exceeded by chance once in 10,000
@@ -132,7 +132,7 @@ class TestFullTuning(Syncing):
         assert len(set(long_enough)) == len(long_enough) > 20
 
     def test_every_declared_stop_token_ends_a_completion(self, rig):
-        completions = [c for group in rig.sample(count=32, temperature=2.0) for c in group.completions]
+        completions = [c for group in rig.sample(count=32, temperature=2.0) for c in group.episodes]
         stops = {tiny.EOS, tiny.END_OF_TURN}
         assert {c.token_ids[-1] for c in completions if not c.truncated} == stops
         assert {len(c.token_ids) for c in completions if c.truncated} == {16}
@@ -233,7 +233,7 @@ def test_vllm_through_its_transformers_backend(model_folder, monkeypatch, archit
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
 def test_vllm_starts_asleep_and_wakes_as_the_policy(llama, monkeypatch, lora, device):
     """On a CPU, sleep frees nothing, but it stops the engine."""
-    monkeypatch.setattr("llm_rl.sampling.colocated.needs_sleep", lambda policy: True)
+    monkeypatch.setattr("llm_rl.sampling.vllm.sampler.needs_sleep", lambda policy: True)
     monkeypatch.setattr(Rig, "sync", lambda rig: None)
     with closing(Rig("vllm-adapter", device, llama, f"model.lora={lora}")) as rig:
         monkeypatch.undo()

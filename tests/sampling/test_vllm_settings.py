@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from llm_rl.policy.description import describe_model
-from llm_rl.sampling.vllm_settings import engine_arguments, gpu_arguments
+from llm_rl.sampling.vllm.settings import engine_arguments, gpu_arguments
 from tests import tiny
 
 

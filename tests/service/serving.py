@@ -9,7 +9,7 @@ import httpx
 import openai
 import psutil
 
-from llm_rl.service.keeper import Keeper
+from llm_rl.service.supervisor import Supervisor
 from tests import tiny
 from tests.launching import free_port, has_ended, wait_until
 
@@ -87,6 +87,6 @@ class Service:
             self.process.kill()
             self.process.wait()
         for folder in self.folder.glob("state/jobs/*"):
-            Keeper(folder).kill_all()
+            Supervisor(folder).kill_all()
         self.client.close()
         self.http.close()

@@ -6,13 +6,13 @@ from unittest.mock import Mock, patch
 
 from fastapi.testclient import TestClient
 
+from llm_rl.config.recipe_files import load_recipe, recipe_tree
 from llm_rl.evaluation.scores import Scores
-from llm_rl.recipe import load_recipe, recipe_tree
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.history import Period
 from llm_rl.service.app import make_app
 from llm_rl.service.host import Host
-from llm_rl.service.keeper import Keeper
+from llm_rl.service.supervisor import Supervisor
 from tests.launching import wait_until
 from tests.service.serving import ROWS, TOKEN, method
 
@@ -26,9 +26,9 @@ def staged(folder, **models):
     host = Host(folder, {"tiny": "someone/tiny", **models}, {}, ["0", "1"], None, [])
     with (
         patch.object(Host, "has_gpu", False),
-        patch.object(Keeper, "start", Mock()),
-        patch.object(Keeper, "kill_all", lambda _: False),
-        patch.object(Keeper, "is_alive", property(lambda keeper: keeper.exit_status is None)),
+        patch.object(Supervisor, "start", Mock()),
+        patch.object(Supervisor, "kill_all", lambda _: False),
+        patch.object(Supervisor, "is_alive", property(lambda supervisor: supervisor.exit_status is None)),
         patch("llm_rl.service.queue._TICK_SECONDS", 0.005),
         patch("llm_rl.service.queue._STOP_SECONDS", 0),
         TestClient(make_app(host, TOKEN), headers={"authorization": f"Bearer {TOKEN}"}) as http,

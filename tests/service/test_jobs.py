@@ -12,8 +12,8 @@ from openai.types.fine_tuning import FineTuningJob, FineTuningJobEvent
 from openai.types.fine_tuning.jobs import FineTuningJobCheckpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_rl.ranks import Ranks
-from llm_rl.recipe import load_recipe, write_recipe
+from llm_rl.config.recipe_files import load_recipe, write_recipe
+from llm_rl.distributed.ranks import Ranks
 from llm_rl.service.fitting import fit_to_host
 from tests import tiny
 from tests.launching import read_lines, wait_until

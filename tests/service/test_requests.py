@@ -10,7 +10,7 @@ import openai
 import pytest
 from openai.types import FileObject
 
-from llm_rl.recipe import load_recipe
+from llm_rl.config.recipe_files import load_recipe
 from llm_rl.service.guard import MAX_UPLOAD_BYTES
 from llm_rl.service.queue import MAX_UNFINISHED_JOBS
 from tests.data.reading import from_source, pairs

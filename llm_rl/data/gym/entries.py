@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import ROUND_HALF_UP, Context
 from typing import Any
 
-from reward_models.gym.arithmetic import evaluate
+from reward_models.gym.formulas import evaluate
 from reward_models.gym.moves import is_knights_move
 from reward_models.gym.reading import items, number
 from reward_models.gym.reward import COLUMN, ReasoningGymReward

@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from llm_rl.config import Layout, Source
+from llm_rl.config.schema import Layout, Source
 from llm_rl.data.gym.generating import generated_rows
 from llm_rl.errors import InputError
 from llm_rl.records import Row

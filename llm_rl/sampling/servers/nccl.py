@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import torch
 
 from llm_rl.errors import TrainingError, briefly
-from llm_rl.sampling.servers.fleet import Fleet
+from llm_rl.policy.tensor_files import NamedTensors
 from llm_rl.sampling.servers.link import Link, ServerDown
 from llm_rl.sampling.servers.nccl_weights import OutgoingWeights
+from llm_rl.sampling.servers.pool import ServerPool
 from llm_rl.sampling.servers.transfers import pause, resume
-from llm_rl.tensor_files import NamedTensors
 
 
 def rendezvous(urls: Sequence[str]) -> tuple[str, int]:
@@ -34,11 +34,11 @@ def rendezvous(urls: Sequence[str]) -> tuple[str, int]:
 class ServerGroup:
     """vLLM's `VLLMWeightSyncClient` for several servers: its engine calls these, and each goes to all at once."""
 
-    def __init__(self, fleet: Fleet, abort: Callable[[], None]) -> None:
+    def __init__(self, pool: ServerPool, abort: Callable[[], None]) -> None:
         """`abort` is called if a server fails while the trainer may be waiting for it in a broadcast."""
-        self._fleet = fleet
+        self._pool = pool
         self._abort = abort
-        self.links = fleet.claimed
+        self.links = pool.claimed
         # The trainer is rank 0, and each server's workers follow those of the one before.
         *offsets, self.size = accumulate((link.offer.workers if link.offer else 0 for link in self.links), initial=1)
         self.first_ranks = dict(zip(self.links, offsets, strict=True))
@@ -70,12 +70,12 @@ class ServerGroup:
         async def on_all() -> None:
             await asyncio.gather(*map(work, self.links))
 
-        self._fleet.start(on_all()).result()
+        self._pool.start(on_all()).result()
 
 
 class NcclTransfer:
-    def __init__(self, fleet: Fleet, model: Any) -> None:
-        self._fleet = fleet
+    def __init__(self, pool: ServerPool, model: Any) -> None:
+        self._pool = pool
         self._model = model
         self._members: list[Link] = []
         self._engine: Any = None
@@ -83,8 +83,8 @@ class NcclTransfer:
 
     def send(self, weights: NamedTensors, version: int) -> None:
         # This also finds the servers that have gone, while the group can still be formed without them.
-        self._fleet.on_each(self._fleet.claimed, self._prepare)
-        if not (links := self._fleet.claimed):
+        self._pool.on_each(self._pool.claimed, self._prepare)
+        if not (links := self._pool.claimed):
             return
         try:
             # No signal may end it from here on: a server cannot leave an update that has started.
@@ -94,14 +94,14 @@ class NcclTransfer:
             self._engine.send_weights()
         except Exception as error:
             self.close()
-            if isinstance(error, ServerDown) or links != self._fleet.claimed:
+            if isinstance(error, ServerDown) or links != self._pool.claimed:
                 # The others may hold a part of the new weights, so none may sample until it has been sent all.
-                self._fleet.start_on_each(self._fleet.claimed, self._give_up).result()
+                self._pool.start_on_each(self._pool.claimed, self._give_up).result()
                 return
             raise TrainingError(
                 f"Cannot send the weights over NCCL: {briefly(error)}\nsampling.transfer=files does without it."
             ) from error
-        self._fleet.start_on_each(links, partial(resume, version=version)).result()
+        self._pool.start_on_each(links, partial(resume, version=version)).result()
 
     def close(self) -> None:
         engine, self._engine = self._engine, None  # first, because an abort calls this from another thread
@@ -114,7 +114,7 @@ class NcclTransfer:
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
         self.close()
-        group = ServerGroup(self._fleet, abort=self.close)
+        group = ServerGroup(self._pool, abort=self.close)
         address, port = rendezvous([link.url for link in group.links])
         # Packing would take 2 GiB of buffers on each side.
         info = NCCLTrainerInitInfo(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_rl.policy.saving import as_in_checkpoint
 from llm_rl.policy.shards import whole_shape
-from llm_rl.tensor_files import NamedTensors
+from llm_rl.policy.tensor_files import NamedTensors
 
 
 class OutgoingWeights:

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from llm_rl.errors import TrainingError, writing_to
 from llm_rl.policy.lora import write_adapter
 from llm_rl.policy.saving import as_in_checkpoint
+from llm_rl.policy.tensor_files import NamedTensors, write_tensors
 from llm_rl.sampling.servers import contract
-from llm_rl.sampling.servers.fleet import Fleet
 from llm_rl.sampling.servers.link import Link
-from llm_rl.sampling.vllm_worker import check_adapter, check_loaded
-from llm_rl.tensor_files import NamedTensors, write_tensors
+from llm_rl.sampling.servers.pool import ServerPool
+from llm_rl.sampling.vllm.worker_extension import check_adapter, check_loaded
 
 
 class Transfer(Protocol):
@@ -34,12 +34,12 @@ async def resume(link: Link, version: int, name: str = contract.MODEL_NAME) -> N
 
 
 class FileTransfer:
-    def __init__(self, fleet: Fleet, model: Any, folder: Path) -> None:
-        self._fleet, self._model, self._folder = fleet, model, folder
+    def __init__(self, pool: ServerPool, model: Any, folder: Path) -> None:
+        self._pool, self._model, self._folder = pool, model, folder
 
     def send(self, weights: NamedTensors, version: int) -> None:
         # A new name each time, because a network file system may remember what an old one held.
-        folder = self._folder / f"{self._fleet.attempt}-{version}"
+        folder = self._folder / f"{self._pool.attempt}-{version}"
 
         async def load(link: Link) -> None:
             await pause(link)
@@ -50,7 +50,7 @@ class FileTransfer:
             with writing_to(folder):
                 folder.mkdir(parents=True)
                 write_tensors(as_in_checkpoint(self._model, weights), folder, "model")
-            self._fleet.on_each(self._fleet.claimed, load)
+            self._pool.on_each(self._pool.claimed, load)
         finally:
             self.close()
 
@@ -61,14 +61,14 @@ class FileTransfer:
 class AdapterTransfer:
     """Each version is an adapter of its own, with its own prefix cache, so the servers never pause."""
 
-    def __init__(self, fleet: Fleet, settings: Any, folder: Path, max_staleness: int) -> None:
-        self._fleet, self._settings, self._folder, self._max_staleness = fleet, settings, folder, max_staleness
+    def __init__(self, pool: ServerPool, settings: Any, folder: Path, max_staleness: int) -> None:
+        self._pool, self._settings, self._folder, self._max_staleness = pool, settings, folder, max_staleness
         self._in_use: deque[tuple[int, Path]] = deque()
         self._sent = 0
 
     def send(self, weights: NamedTensors, version: int) -> None:
         self._sent += 1
-        weights, folder = list(weights), self._folder / f"{self._fleet.attempt}-{self._sent}"
+        weights, folder = list(weights), self._folder / f"{self._pool.attempt}-{self._sent}"
         with writing_to(folder):
             write_adapter(self._settings, weights, folder)
         self._in_use.append((version, folder))
@@ -87,7 +87,7 @@ class AdapterTransfer:
             check_adapter(weights, await link.ask_workers("llm_rl_adapter_entries"))
             await resume(link, version, folder.name)
 
-        self._fleet.on_each(self._fleet.claimed, load)
+        self._pool.on_each(self._pool.claimed, load)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

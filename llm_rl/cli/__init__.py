@@ -1,0 +1,1 @@
+"""The `llm-rl` command, with one module for each of its commands."""

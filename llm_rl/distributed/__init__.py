@@ -1,0 +1,1 @@
+"""The processes of a run: ranks, signals, the watchdog and ZeRO's configuration."""

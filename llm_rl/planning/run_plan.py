@@ -1,0 +1,201 @@
+"""Everything about a run that can be checked before weights load."""
+
+import logging
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import TrainerState
+
+import reward_models
+from llm_rl.config.recipe_files import recipe_tree
+from llm_rl.config.schema import Recipe, Source
+from llm_rl.data.held_out import EvaluationSet, evaluation_set, hold_out
+from llm_rl.data.order import PromptOrder
+from llm_rl.data.problems import Problems, load_problems, scan
+from llm_rl.data.rendering import Renderer
+from llm_rl.data.sources import Table
+from llm_rl.errors import InputError
+from llm_rl.policy.description import ModelDescription, room_for_prompt
+from llm_rl.policy.lora import adapter_settings
+from llm_rl.records import Prompt
+from llm_rl.rewards.building import GivenReward, Reward, build_rewards
+from llm_rl.rewards.grader import Grader
+from llm_rl.rewards.scope import gold_demand, report_source
+from llm_rl.runs.history import Period, code_key
+from llm_rl.runs.origin import describe
+from llm_rl.runs.trackers import check_trackers
+from llm_rl.runs.trained_prompts import inherited_keys
+
+log = logging.getLogger(__name__)
+
+Rows = Iterable[Mapping[str, Any]]
+
+BACKSLASHES_KEY = "restoring backslashes"
+"""In a run's identity. It is absent where the release that last trained read only a row's prompt and answer."""
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    recipe: Recipe
+    model: ModelDescription
+    grader: Grader
+    renderer: Renderer
+    train: list[Problems]
+    held_out: list[Problems]
+    evaluation_set: EvaluationSet
+    longest_rollout: int
+
+    @property
+    def train_size(self) -> int:
+        return sum(map(len, self.train))
+
+    @property
+    def eval_prompts(self) -> list[Prompt]:
+        return self.evaluation_set.prompts
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.recipe.run.eval_every and self.eval_prompts)
+
+    @cached_property
+    def _order(self) -> PromptOrder:
+        return PromptOrder([len(p) for p in self.train], [p.weight for p in self.train], self.recipe.run.seed)
+
+    def train_prompts(self, positions: Iterable[int]) -> list[Prompt]:
+        rows = (row for position in positions for row in self._order.take(position, 1))
+        return self.renderer.tokenised([self.train[source][index] for source, index in rows])
+
+    def last_step(self, step: int, prompts_used: int) -> int:
+        """Where a run that has come this far ends: at `run.steps` or after `data.passes`, whichever is first."""
+        steps, passes = self.recipe.run.steps, self.recipe.data.passes
+        if steps and not passes:
+            return steps
+        prompts_left = (passes or 1) * self.train_size - prompts_used
+        by_passes = step + math.ceil(prompts_left / self.recipe.sampling.prompts_per_step)
+        return min(by_passes, steps or by_passes)
+
+    def evaluates_after(self, step: int, last_step: int) -> bool:
+        return self.evaluates and (step % self.recipe.run.eval_every == 0 or step >= last_step)
+
+    def identity(self) -> dict[str, Any]:
+        """With the starting weights, what makes this run this run. A folder with another identity is never resumed."""
+        recipe = self.recipe
+        return {
+            "model.lora": recipe.model.lora and recipe.model.lora.model_dump(),
+            "run.seed": recipe.run.seed,
+            "the training data": _fingerprint(self.train),
+            BACKSLASHES_KEY: all(problems.restores_backslashes for problems in self.train),
+            **{f"data.{key}": getattr(recipe.data, key) for key in ("system_prompt", "chat_template")},
+            "data.chat_template_args": repr(sorted(recipe.data.chat_template_args.items())),
+            "algorithm.loss.type": recipe.algorithm.loss.type,
+            "algorithm.advantage.type": recipe.algorithm.advantage.type,
+        }
+
+    def period(self, first_step: int, last_step: int) -> Period:
+        """Its settings, for the run's history."""
+        rewards = self.grader.rewards
+        code = {code_key(reward.name): reward.code for reward in rewards if reward.code}
+        digests = {"the held-out data": _fingerprint(self.held_out)} | code
+        settings = {reward.name: reward.settings | self._scope(reward) for reward in rewards}
+        return Period(first_step, last_step, recipe_tree(self.recipe), settings, digests)
+
+    def main_rewards(self) -> list[str]:
+        """The main rewards that its problems have. Only a mixture has several."""
+        return sorted({self.grader.main_reward_of(p) for problems in self.train for p in _each_kind(problems)})
+
+    def _scope(self, reward: Reward) -> dict[str, list[str]]:
+        """The sources that the reward applies to, unless that is all. By place, because files may move."""
+        sides = {"train": self.recipe.data.train, "eval": self.recipe.data.eval}
+        sources = {f"data.{side}.{n}": source for side in sides for n, source in enumerate(sides[side])}
+        own = [key for key, source in sources.items() if reward.name in (source.rewards or [reward.name])]
+        return {"sources": own} if len(own) < len(sources) else {}
+
+
+def plan_run(
+    recipe: Recipe,
+    rewards: Sequence[GivenReward] | None = None,
+    dataset: Rows | None = None,
+    eval_dataset: Rows | None = None,
+    *,
+    trains: bool = True,
+    model: ModelDescription | None = None,
+    revisions: Mapping[str, str] | None = None,
+    trained: Collection[int] = (),
+    restores_backslashes: bool = True,
+) -> RunPlan:
+    """A job that only evaluates reads the training data only to hold a share of it out.
+
+    `model` stands for the recipe's, and `revisions` pins that to commits on the hub. `trained` has the `keys` of
+    prompts that have been trained on already. A run that began without `restores_backslashes` goes on so.
+    """
+    data = recipe.data
+    if trains and dataset is None and not data.train:
+        raise InputError("The recipe needs data.train: a data file, a hub dataset, or arithmetic.")
+    check_trackers(recipe)
+    built = build_rewards(rewards or recipe.rewards, recipe.sampling.max_new_tokens)
+    if recipe.sampling.drop_flat not in (None, *(names := [reward.name for reward in built])):
+        raise InputError(f"sampling.drop_flat must name one of the run's rewards: {', '.join(names)}.")
+
+    def load(rows: Rows | None, argument: str, sources: list[Source], key: str, split: str) -> list[Problems]:
+        read_gold = reward_models.gold_answer
+        if rows is not None:
+            return [scan(Table(argument, rows), data, read_gold, *gold_demand(built, None))]
+        return [load_problems(source, data, key, split, read_gold, *gold_demand(built, source)) for source in sources]
+
+    train = load(dataset, "dataset", data.train, "data.train", "train") if trains or data.holdout else []
+    held_out = load(eval_dataset, "eval_dataset", data.eval, "data.eval" if trains else "--data", "test")
+
+    model = model or describe(recipe.model.name, revisions)
+    if recipe.model.lora:
+        adapter_settings(model, recipe.model.lora)
+    renderer, room, longest = Renderer(data, model.tokenizer), room_for_prompt(recipe, model), 0
+    for side in (train, held_out):
+        for index, problems in enumerate(side):
+            problems = replace(problems, restores_backslashes=restores_backslashes)
+            side[index], length = renderer.within(problems, room)
+            report_source(side[index], built)
+            longest = max(longest, length)
+    if trains:
+        _check_some_gold(train, built)
+    if data.holdout:
+        train, held_out = hold_out(train, data.holdout)
+    chosen = evaluation_set(held_out, train, {*trained, *inherited_keys(recipe.model.name)}, recipe.evaluation.limit)
+    chosen = replace(chosen, prompts=renderer.tokenised(chosen.prompts))
+    if chosen.note and trains:
+        log.warning("%s", chosen.note)
+
+    columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
+    grader = Grader(built, model.tokenizer, list(columns), recipe.run.reward_timeout_seconds)
+    plan = RunPlan(recipe, model, grader, renderer, train, held_out, chosen, longest + recipe.sampling.max_new_tokens)
+    sample = [p[index] for p in train + held_out for index in range(0, len(p), len(p) // 100 + 1)]
+    sample += [prompt for problems in train + held_out for prompt in _each_kind(problems)]
+    grader.prepare(sample, TrainerState(max_steps=plan.last_step(0, 0)))
+    return plan
+
+
+def _each_kind(problems: Problems) -> list[Prompt]:
+    """A prompt with a gold answer and one without, as far as there are such."""
+    return [problems[int(index)] for index in np.unique(problems.entries["has_gold"], return_index=True)[1]]
+
+
+def _check_some_gold(train: list[Problems], rewards: Sequence[Reward]) -> None:
+    """Refuses a math reward that is meant for all sources, if no row at all has a gold answer."""
+    unlisted = [problems for problems in train if problems.rewards is None]
+    if unlisted and any(r.needs_gold for r in rewards) and not any(p.entries["has_gold"].any() for p in train):
+        table = unlisted[0].table
+        raise InputError(
+            f"The math reward has nothing to check: {table.name} has no answer column, or no usable gold answer in it. "
+            f"Remove that reward, or set data.answer_column to one of: {', '.join(table.column_names)}."
+        )
+
+
+def _fingerprint(sources: list[Problems]) -> str:
+    def one(problems: Problems) -> str:
+        parts = [f"digest {problems.digest[:12]}", *([f"weight {problems.weight}"] if problems.weight else [])]
+        return ", ".join([*parts, *(f"with {extra}" for extra in sorted(problems.extras))])
+
+    return "; ".join(map(one, sources))

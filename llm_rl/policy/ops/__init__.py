@@ -1,0 +1,1 @@
+"""Attention, the output layer and fused kernels, for the fast path."""

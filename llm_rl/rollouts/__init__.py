@@ -1,0 +1,1 @@
+"""Collecting each step's scored groups from a sampler."""

@@ -1,0 +1,1 @@
+"""The sampler that decodes through the trainer's own model."""

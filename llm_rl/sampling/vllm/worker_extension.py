@@ -1,0 +1,90 @@
+"""What runs inside a vLLM worker, in the trainer's process or a server's: taking weights, and proving it.
+
+vLLM only warns of a weight that it did not get, and accepts an adapter whose names match none of its layers.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from llm_rl.errors import TrainingError, briefly
+from llm_rl.policy.tensor_files import NamedTensors, tensor_files
+
+WAY_OUT = "sampling.backend=embedded runs without vLLM."
+
+
+class WorkerExtension:
+    """vLLM adds these methods to its workers, for `collective_rpc` to call. Their answers are plain data."""
+
+    get_model: Any
+    reload_weights: Any
+
+    def llm_rl_has_output_layer(self) -> dict[str, bool]:
+        """A tied output layer must be sent where vLLM keeps one of its own, and must not be where it has none."""
+        return {"has": hasattr(self.get_model(), "lm_head")}
+
+    def llm_rl_load(self, weights: NamedTensors) -> str | None:
+        """Gives the reason if not all of the model now has these weights."""
+        wants_output_layer = self.llm_rl_has_output_layer()["has"]
+        # vLLM may hold on to a tensor until the rest of its layer has come.
+        pending = ((name, tensor.clone()) for name, tensor in weights if wants_output_layer or name != "lm_head.weight")
+        with _loader_warnings() as warnings:
+            try:
+                self.reload_weights(weights_iterator=pending)
+            except (ValueError, KeyError, AssertionError) as error:
+                return f"vLLM refused a weight ({briefly(error)})"
+        missed = [record.getMessage() for record in warnings if "were not loaded" in record.getMessage()]
+        missed += [f"{name} was not read" for name, _ in pending]
+        return f"vLLM did not take all weights ({missed[-1][:200]})" if missed else None
+
+    def llm_rl_load_files(self, folder: str) -> str | None:
+        if not (files := tensor_files(Path(folder), "model")):
+            return f"The server cannot see {folder}: it must share run.dir with the trainer"
+        return self.llm_rl_load(pair for file in files for pair in load_file(file).items())
+
+    def llm_rl_adapter_entries(self) -> dict[str, int]:
+        """The non-zero values of each matrix in the fullest adapter slot."""
+        entries = {}
+        for matrix in ("A", "B"):
+            stacks = [getattr(module, f"lora_{matrix.lower()}_stacked", ()) for module in self.get_model().modules()]
+            tensors = [tensor for stack in stacks for tensor in ([stack] if isinstance(stack, Tensor) else stack)]
+            by_slot = [tensor.flatten(1).count_nonzero(dim=1) for tensor in tensors]
+            entries[matrix] = int(sum(by_slot[1:], by_slot[0]).max()) if by_slot else 0
+        return entries
+
+
+def check_loaded(objections: Sequence[str | None]) -> None:
+    """Takes each worker's answer to a load."""
+    for objection in filter(None, objections):
+        raise TrainingError(f"{objection}. {WAY_OUT}")
+
+
+def check_adapter(weights: Sequence[tuple[str, Tensor]], entries: Sequence[dict[str, int]]) -> None:
+    """Takes each worker's `llm_rl_adapter_entries`."""
+    for matrix in ("A", "B"):
+        sent = sum(int(tensor.count_nonzero()) for name, tensor in weights if f".lora_{matrix}." in name)
+        if (held := sum(worker[matrix] for worker in entries)) < sent:
+            raise TrainingError(
+                f"vLLM applied {held} of the adapter's {sent} values. Choose other model.lora.targets. {WAY_OUT}"
+            )
+
+
+@contextmanager
+def _loader_warnings() -> Iterator[list[logging.LogRecord]]:
+    loggers = [logging.getLogger(name) for name in ("vllm.model_executor.model_loader", "vllm.v1.worker")]
+    handler, levels = BufferingHandler(capacity=1 << 20), [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield handler.buffer
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)

@@ -1,6 +1,0 @@
-"""Users' and models' text on its way to a terminal."""
-
-
-def printable(text: str) -> str:
-    """With no character that a terminal would act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

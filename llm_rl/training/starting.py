@@ -1,0 +1,102 @@
+"""From a recipe to a running loop: all that is checked, loaded and restored before the first step."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from llm_rl.config.schema import Recipe
+from llm_rl.distributed import interrupts
+from llm_rl.distributed.ranks import Ranks
+from llm_rl.evaluation.in_training import begin_evaluations, find_backlog, work_off
+from llm_rl.learner.methods import choose_learner
+from llm_rl.planning.disk_estimate import DiskPlan
+from llm_rl.planning.memory_estimate import MemoryEstimate
+from llm_rl.planning.memory_settings import explaining_out_of_memory, fitted_recipe, refitted_recipe
+from llm_rl.planning.resuming import Past, announce, changed_settings, check_same_run, steered_coefficients
+from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
+from llm_rl.policy.model import load_policy
+from llm_rl.rewards.building import GivenReward
+from llm_rl.rollouts.collector import Collector
+from llm_rl.rollouts.server_collector import ServerCollector
+from llm_rl.runs.checkpoints import Progress, resume_point, state_reader
+from llm_rl.runs.folder import RunFolder
+from llm_rl.runs.origin import start_record
+from llm_rl.runs.retention import keep_for_good
+from llm_rl.runs.trackers import Trackers
+from llm_rl.runs.trained_prompts import inherited_keys, record_not_held_out
+from llm_rl.sampling.backends import choose_backend, start_sampler
+from llm_rl.training.display import ProgressDisplay
+from llm_rl.training.loop import Loop
+from llm_rl.training.result import TrainingResult, read_result
+
+log = logging.getLogger(__name__)
+
+
+def run_recipe(
+    recipe: Recipe, rewards: Sequence[GivenReward] | None, dataset: Rows | None, eval_dataset: Rows | None
+) -> TrainingResult:
+    """Starts the run, or resumes it from its newest whole checkpoint."""
+    ranks, folder = Ranks.join(), RunFolder(recipe.run.dir)
+    past = ranks.on_main(lambda: Past.of(folder))
+    plan = plan_run(recipe, rewards, dataset, eval_dataset, **vars(past))
+    with ExitStack() as stack:
+        stack.callback(folder.release)
+        _run(plan, ranks, folder, stack)
+        ranks.on_main(lambda: keep_for_good(folder))
+        ranks.on_main(folder.mark_finished)
+        return ranks.on_main(lambda: read_result(folder))
+
+
+def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> None:
+    learner_type, backend = choose_learner(plan.recipe, ranks), choose_backend(plan.recipe, plan.model, ranks)
+    progress = ranks.on_main(lambda: _claim(folder, plan))
+    step, last_step = progress.step, plan.last_step(progress.step, progress.prompts_used)
+    changes = ranks.on_main(lambda: changed_settings(folder, plan, step, last_step))
+    backlog = ranks.on_main(lambda: find_backlog(plan, folder, step))
+    is_evaluated = step > 0 and not backlog.outdated and ranks.on_main(lambda: folder.has_evaluation(step))
+    if step >= last_step and not backlog and (is_evaluated or not plan.evaluates):
+        log.warning("%s has finished %d steps. Raise run.steps to train further.", folder.path, step)
+        return
+    footprint = MemoryEstimate.of(plan.recipe, plan.model, backend, ranks, plan.longest_rollout)
+    ranks.on_main(lambda: DiskPlan.of(plan, footprint, folder, step, last_step).check())
+    ranks.on_main(lambda: announce(changes, folder, plan, step, last_step))
+
+    recipe = fitted_recipe(plan, backend, ranks)
+    with explaining_out_of_memory("loading", recipe):
+        policy = load_policy(plan.model, recipe, ranks)
+        recipe = refitted_recipe(recipe, plan, backend, ranks, policy)
+        start = ranks.on_main(lambda: start_record(plan.model))
+        if recipe.memory.activation_checkpointing:
+            policy.recompute_activations()
+        sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, plan.longest_rollout)))
+        learner = learner_type(policy, recipe, ranks)
+        collector = (ServerCollector if backend == "server" else Collector)(
+            plan, ranks, sampler, policy.weights, progress
+        )
+        evaluations = work_off(backlog, plan, ranks, folder, collector)
+        if step:
+            learner.restore(state_reader(folder.checkpoint_path(step)), progress.optimizer_steps)
+            learner.coefficients = steered_coefficients(progress, learner.coefficients, changes)
+
+    def begin() -> None:
+        folder.begin(plan.identity(), start, plan.period(step + 1, last_step))
+        begin_evaluations(plan, folder, backlog, evaluations)
+        record_not_held_out(folder, inherited_keys(plan.recipe.model.name) | plan.evaluation_set.overlap)
+
+    ranks.on_main(begin)
+    log.info(
+        "%s steps %d to %d on %d prompts: %s, %s, %s sampler%s.",
+        "Resuming with" if step else "Training", min(step + 1, last_step), last_step,
+        plan.train_size, ranks.device.type, str(policy.model.dtype).removeprefix("torch."), backend,
+        f", {ranks.sharding} on {ranks.size} ranks" if ranks.sharding.stage else "",
+    )  # fmt: skip
+    display = stack.enter_context(ProgressDisplay(step, last_step, visible=ranks.is_main))
+    trackers = stack.enter_context(closing(Trackers(recipe, folder, step, ranks.is_main)))
+    with interrupts.deferring_signals():
+        Loop(plan, ranks, folder, learner, collector, display, trackers, progress).run(is_evaluated)
+
+
+def _claim(folder: RunFolder, plan: RunPlan) -> Progress:
+    folder.claim()
+    check_same_run(folder, plan)
+    return resume_point(folder)
