@@ -44,6 +44,10 @@ def test_a_finished_run_is_read_with_todays_scores_and_left_as_it_is(project, na
     assert result.comparison["problems"] == 10
     with pytest.raises(llm_rl.InputError, match=r"optimizer\.lr changed from 0\.01 to 0\.5"):
         llm_rl.train("full.yaml", [*RUNS[name], "optimizer.lr=0.5"])
+    with pytest.raises(llm_rl.InputError, match=r'sampling\.stop changed from \[\] to \["x"\]'):
+        llm_rl.train("full.yaml", [*RUNS[name], "sampling.stop=x"])
+    with pytest.raises(llm_rl.InputError, match=r"another run: data\.order was 'shuffled' and is now 'file'"):
+        llm_rl.train("full.yaml", [*RUNS[name], "data.order=file"])
 
 
 def test_it_resumes_with_its_optimizer_its_coefficient_and_its_logs(project, name):

@@ -96,6 +96,7 @@ class DataConfig(Layout):
     eval: Sources = []
     holdout: Share | None = None
     passes: Count | None = None
+    order: Literal["shuffled", "file"] = "shuffled"
     system_prompt: str | None = None
     chat_template: bool = True
     chat_template_args: dict[str, Any] = {}
@@ -175,6 +176,7 @@ Servers = Annotated[
     AfterValidator(lambda urls: list(dict.fromkeys(urls))),
     Field(min_length=1, max_length=1024),
 ]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SamplingConfig(Section):
@@ -182,6 +184,7 @@ class SamplingConfig(Section):
     prompts_per_step: Annotated[int, Field(ge=1, le=65_536)] = 16
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     max_new_tokens: Count = 512
+    stop: Annotated[list[StopString], Field(max_length=16), BeforeValidator(_as_list)] = []
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0  # the range that vLLM honours
     memory_share: Share | None = None
     max_gap: Positive = 0.1

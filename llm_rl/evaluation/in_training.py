@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _SAMPLED_BY = (
     "the held-out data",
     "sampling.max_new_tokens",
+    "sampling.stop",
     "evaluation.samples",
     "evaluation.temperature",
     "model.dtype",

@@ -89,7 +89,7 @@ class RunPlan:
             "run.seed": recipe.run.seed,
             "the training data": _fingerprint(self.train),
             BACKSLASHES_KEY: all(problems.restores_backslashes for problems in self.train),
-            **{f"data.{key}": getattr(recipe.data, key) for key in ("system_prompt", "chat_template")},
+            **{f"data.{key}": getattr(recipe.data, key) for key in ("order", "system_prompt", "chat_template")},
             "data.chat_template_args": repr(sorted(recipe.data.chat_template_args.items())),
             "algorithm.loss.type": recipe.algorithm.loss.type,
             "algorithm.advantage.type": recipe.algorithm.advantage.type,

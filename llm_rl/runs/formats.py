@@ -22,12 +22,21 @@ def read_manifest(path: Path) -> Row:
             raise InputError(f"{path.parent} was written by a newer llm-rl (format {version}). Upgrade llm-rl.")
         for earlier in range(version, FORMAT_VERSION):
             manifest = _UPGRADES[earlier](manifest, path.parent)
-        manifest["identity"]
+        _add_later_settings(manifest)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} does not describe an llm-rl run. Use another folder.") from None
     return manifest | {"format": FORMAT_VERSION}
+
+
+def _add_later_settings(manifest: Row) -> None:
+    """A run that is older than a setting ran with its default. Recording that lets a resume notice another value."""
+    manifest["identity"].setdefault("data.order", "shuffled")
+    for period in manifest.get("history", []):
+        period["recipe"].get("sampling", {}).setdefault("stop", [])
+    if conditions := manifest.get("evaluated_under"):
+        conditions["sampling"].setdefault("sampling.stop", [])
 
 
 def _from_format_1(manifest: Row, folder: Path) -> Row:

@@ -49,6 +49,8 @@ def test_an_override_is_yaml_and_replaces_the_whole_value():
         ("optimizer.lr=.nan", "finite"),
         ("sampling.group_size=1", "greater than or equal to 2"),
         ("data.holdout=0.1", "set one of them to null"),
+        ("sampling.stop=['']", "sampling.stop.0: "),
+        ("data.order=random", "must be 'shuffled' or 'file'"),
         ("run.steps", "key=value"),
         ("run.steps=[1", "not valid YAML"),
         ("run.steps.x=1", "Cannot set run.steps.x"),
