@@ -130,7 +130,8 @@ def train_trl_on_prompts(plan: RunPlan, steps: int, micro_batch: int, weights: s
     """TRL samples for itself, with the job's sampler, from the prompts that llm-rl would take."""
     import datasets
 
-    recipe, prompts = plan.recipe, plan.train_prompts(range(steps * plan.recipe.sampling.prompts_per_step))
+    recipe = plan.recipe
+    prompts = [taken.prompt for taken in plan.prompt_source().take(steps * recipe.sampling.prompts_per_step)]
     rows = [{"prompt": with_system_prompt(p.content, recipe.data.system_prompt), "answer": p.answer} for p in prompts]
     options: dict[str, Any] = {"max_steps": steps, "shuffle_dataset": False, "seed": recipe.run.seed}
     if recipe.sampling.backend == "vllm":

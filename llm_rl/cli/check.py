@@ -1,6 +1,5 @@
 """`llm-rl check`: all that can be known about a run without loading weights."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ import reward_models
 from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError, printable
 from llm_rl.learner.methods import choose_learner
-from llm_rl.planning.disk_estimate import DiskPlan, nearest_existing
+from llm_rl.planning.disk_estimate import DiskPlan
 from llm_rl.planning.launch_configs import planned_ranks
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_report import show_memory
@@ -18,6 +17,7 @@ from llm_rl.planning.resuming import Past, changed_settings, check_same_run
 from llm_rl.planning.run_plan import RunPlan, plan_run
 from llm_rl.records import Episode, Group
 from llm_rl.runs.folder import RunFolder
+from llm_rl.runs.writable import check_writable
 from llm_rl.sampling.backends import choose_backend
 from reward_models.reasoning import outside_reasoning
 
@@ -29,9 +29,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     choose_learner(recipe, ranks)
     backend = choose_backend(recipe, plan.model, ranks)
     check_same_run(folder, plan)
-    existing = nearest_existing(folder.path)
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise InputError(f"Cannot write to {folder.path}. Set another run.dir.")
+    check_writable(folder.path, "Set another run.dir.")
     footprint = MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout)
     step, last_step = max(folder.checkpoint_steps(), default=0), plan.last_step(0, 0)
     changes = changed_settings(folder, plan, step, last_step)
@@ -51,7 +49,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
 
 
 def _show_a_prompt(plan: RunPlan) -> Iterator[str]:
-    (prompt,), tokenizer = plan.train_prompts([0]), plan.model.tokenizer
+    prompt, tokenizer = plan.prompt_source().peek(), plan.model.tokenizer
     yield f"\nThe first prompt ({printable(prompt.origin)}, {len(prompt.token_ids)} tokens):\n"
     yield from (f"  | {printable(line)}" for line in tokenizer.decode(prompt.token_ids).split("\n"))
     weightless = [r for r in plan.grader.rewards if not isinstance(r.function, reward_models.LearnedReward)]

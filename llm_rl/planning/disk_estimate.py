@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from llm_rl.config.schema import RunConfig
 from llm_rl.errors import InputError
@@ -13,6 +12,7 @@ from llm_rl.planning.run_plan import RunPlan
 from llm_rl.policy.description import compute_dtype
 from llm_rl.runs.checkpoints import training_state_bytes
 from llm_rl.runs.folder import RunFolder
+from llm_rl.runs.writable import nearest_existing
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,3 @@ class DiskPlan:
             f"{self.free / GIB:.1f} GiB free. Free some, set run.dir to a larger disk, or tune with model.lora."
             + "".join(f"\n  {remedy}" for remedy in remedies)
         )
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())

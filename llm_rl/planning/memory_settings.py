@@ -3,7 +3,6 @@
 import logging
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from llm_rl.config.recipe_files import load_recipe
@@ -11,7 +10,6 @@ from llm_rl.config.schema import MemoryConfig, Recipe
 from llm_rl.distributed.machine import gpu_bytes_in_use, host_memory_bytes
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.distributed.sharding import Sharding, shipped_launch_config
-from llm_rl.errors import OutOfMemory, TrainingError, briefly, is_out_of_memory
 from llm_rl.learner.token_budget import fastest_budget
 from llm_rl.planning.memory_estimate import GIB, RUNTIME_BYTES, MemoryEstimate
 from llm_rl.planning.run_plan import RunPlan
@@ -145,29 +143,3 @@ def _single_changes(footprint: MemoryEstimate, may_change_result: bool = True) -
     yield from ((shlex.quote(change), changed(change)) for change in changes)
     if footprint.backend != "server":
         yield "sampling.backend=server", fitted(replace(footprint, backend="server"))
-
-
-@contextmanager
-def explaining_out_of_memory(phase: str, recipe: Recipe) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, TrainingError) or not is_out_of_memory(error):
-            raise
-        raise OutOfMemory(
-            f"Out of memory in {phase} ({briefly(error)[:120]}).\n"
-            f"{_what_to_lower(phase, recipe)} The same command with that change resumes the run."
-        ) from None
-
-
-def _what_to_lower(phase: str, recipe: Recipe) -> str:
-    # Not by half: vLLM's weights take a fixed part of its share.
-    lower_share = f"Set sampling.memory_share={0.8 * recipe.sampling.share_or_default:.2g}"
-    if phase == "sampling":
-        return f"{lower_share}."
-    if phase in ("loading", "saving"):
-        return f"{lower_share}, or launch with {shipped_launch_config('zero3')}; `llm-rl check` compares the choices."
-    budget = f"Set memory.micro_batch_tokens={max((recipe.memory.micro_batch_tokens or 0) // 2, 1)}"
-    if recipe.memory.activation_checkpointing:
-        return f"{budget}; if one completion is longer than that, lower sampling.max_new_tokens."
-    return f"{budget}, or memory.activation_checkpointing=true."

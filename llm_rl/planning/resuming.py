@@ -11,7 +11,7 @@ from llm_rl.planning.run_plan import BACKSLASHES_KEY, RunPlan
 from llm_rl.rewards.scope import unchecked_rows
 from llm_rl.runs.checkpoints import Progress
 from llm_rl.runs.folder import RunFolder
-from llm_rl.runs.history import Change, until
+from llm_rl.runs.history import Change, differences, until
 from llm_rl.runs.origin import pinned_revisions, start_difference
 from llm_rl.runs.trained_prompts import trained_keys
 
@@ -41,13 +41,11 @@ def check_same_run(folder: RunFolder, plan: RunPlan) -> None:
     """Refuses a folder that holds anything but this job's run."""
     if not folder.has_work_to_lose():
         return
-    before, now = folder.identity(), plan.identity()
+    before = {"data.order": "shuffled"} | folder.identity()  # earlier releases always shuffled
+    now = plan.identity()
     if BACKSLASHES_KEY not in before:
         _check_read_as_before(folder, plan, before["the training data"] == now["the training data"])
-    # A key that only one side has was recorded by another release.
-    found = [
-        f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
-    ]
+    found = [f"{c.setting} was {c.before!r} and is now {c.after!r}" for c in differences(before, now)]
     if details := "; ".join(filter(None, [start_difference(folder, plan.model), *found])):
         is_older = BACKSLASHES_KEY not in before and before["the training data"] != now["the training data"]
         hint = " If nothing changed, this release reads other columns: finish the run with the one that started it."

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ import reward_models
 from llm_rl.config.recipe_files import recipe_tree
 from llm_rl.config.schema import Recipe, Source
 from llm_rl.data.held_out import EvaluationSet, evaluation_set, hold_out
-from llm_rl.data.order import PromptOrder
 from llm_rl.data.problems import Problems, load_problems, scan
+from llm_rl.data.prompt_source import FixedOrderSource, PromptSource
 from llm_rl.data.rendering import Renderer
 from llm_rl.data.sources import Table
 from llm_rl.errors import InputError
@@ -25,6 +24,7 @@ from llm_rl.records import Prompt
 from llm_rl.rewards.building import GivenReward, Reward, build_rewards
 from llm_rl.rewards.grader import Grader
 from llm_rl.rewards.scope import gold_demand, report_source
+from llm_rl.runs.checkpoints import Progress
 from llm_rl.runs.history import Period, code_key
 from llm_rl.runs.origin import describe
 from llm_rl.runs.trackers import check_trackers
@@ -48,6 +48,8 @@ class RunPlan:
     held_out: list[Problems]
     evaluation_set: EvaluationSet
     longest_rollout: int
+    inherited_keys: set[int]
+    """The `Prompt.keys` of what the starting model was trained on, if it is a checkpoint of another run."""
 
     @property
     def train_size(self) -> int:
@@ -61,13 +63,17 @@ class RunPlan:
     def evaluates(self) -> bool:
         return bool(self.recipe.run.eval_every and self.eval_prompts)
 
-    @cached_property
-    def _order(self) -> PromptOrder:
-        return PromptOrder([len(p) for p in self.train], [p.weight for p in self.train], self.recipe.run.seed)
+    def prompt_source(self, progress: Progress | None = None) -> PromptSource:
+        """Returns a new source of training prompts, in `data.order`. It continues from `progress`, if given."""
+        seed = None if self.recipe.data.order == "file" else self.recipe.run.seed
+        source = FixedOrderSource(self.train, self.renderer, seed)
+        if progress:
+            source.load_state_dict({"prompts_seen": progress.prompts_seen, "unfinished": progress.unfinished})
+        return source
 
     def train_prompts(self, positions: Iterable[int]) -> list[Prompt]:
-        rows = (row for position in positions for row in self._order.take(position, 1))
-        return self.renderer.tokenised([self.train[source][index] for source, index in rows])
+        positions = list(positions)
+        return [taken.prompt for taken in self.prompt_source(Progress(unfinished=positions)).take(len(positions))]
 
     def last_step(self, step: int, prompts_used: int) -> int:
         """Where a run that has come this far ends: at `run.steps` or after `data.passes`, whichever is first."""
@@ -163,14 +169,16 @@ def plan_run(
         _check_some_gold(train, built)
     if data.holdout:
         train, held_out = hold_out(train, data.holdout)
-    chosen = evaluation_set(held_out, train, {*trained, *inherited_keys(recipe.model.name)}, recipe.evaluation.limit)
+    inherited = inherited_keys(recipe.model.name)
+    chosen = evaluation_set(held_out, train, {*trained, *inherited}, recipe.evaluation.limit)
     chosen = replace(chosen, prompts=renderer.tokenised(chosen.prompts))
     if chosen.note and trains:
         log.warning("%s", chosen.note)
 
     columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
     grader = Grader(built, model.tokenizer, list(columns), recipe.run.reward_timeout_seconds)
-    plan = RunPlan(recipe, model, grader, renderer, train, held_out, chosen, longest + recipe.sampling.max_new_tokens)
+    longest_rollout = longest + recipe.sampling.max_new_tokens
+    plan = RunPlan(recipe, model, grader, renderer, train, held_out, chosen, longest_rollout, inherited)
     sample = [p[index] for p in train + held_out for index in range(0, len(p), len(p) // 100 + 1)]
     sample += [prompt for problems in train + held_out for prompt in _each_kind(problems)]
     grader.prepare(sample, TrainerState(max_steps=plan.last_step(0, 0)))

@@ -19,6 +19,7 @@ from llm_rl.errors import InputError, printable, writing_to
 from llm_rl.records import Row
 from llm_rl.runs.formats import FORMAT_VERSION, read_manifest
 from llm_rl.runs.history import Period, describe_changes, extended
+from llm_rl.runs.writable import refusing_unwritable
 
 SYNC_FOLDER = "sync"
 TRAINING, MASTERS = "training", "masters"
@@ -35,13 +36,13 @@ class RunFolder:
     def claim(self) -> None:
         """Locks the folder, if it is new or holds a run. Otherwise it is left untouched."""
         self.has_work_to_lose()
-        try:
+        with refusing_unwritable(self.path, "Set another run.dir."):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"Another process is training in {self.path}. Stop it, or set another run.dir.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Set another run.dir.") from None
+            try:
+                self._lock.acquire()
+            except Timeout:
+                message = f"Another process is training in {self.path}. Stop it, or set another run.dir."
+                raise InputError(message) from None
         # What a killed process left. It goes first, since it may be what fills the disk.
         for path in [*self.path.glob("checkpoints/.*.partial"), *self.path.glob(SYNC_FOLDER)]:
             shutil.rmtree(path)

@@ -20,7 +20,7 @@ from llm_rl.evaluation.scores import Scores
 from llm_rl.learner.engine import STATE_KINDS
 from llm_rl.learner.schedule import learning_rate
 from llm_rl.learner.update import Learner
-from llm_rl.planning.memory_settings import explaining_out_of_memory
+from llm_rl.planning.out_of_memory import explaining_out_of_memory
 from llm_rl.planning.run_plan import RunPlan
 from llm_rl.records import Row, rollouts_of, rollouts_to_train_on
 from llm_rl.rewards.time_limits import saving_if_stuck

@@ -11,7 +11,8 @@ from llm_rl.evaluation.in_training import begin_evaluations, find_backlog, work_
 from llm_rl.learner.methods import choose_learner
 from llm_rl.planning.disk_estimate import DiskPlan
 from llm_rl.planning.memory_estimate import MemoryEstimate
-from llm_rl.planning.memory_settings import explaining_out_of_memory, fitted_recipe, refitted_recipe
+from llm_rl.planning.memory_settings import fitted_recipe, refitted_recipe
+from llm_rl.planning.out_of_memory import explaining_out_of_memory
 from llm_rl.planning.resuming import Past, announce, changed_settings, check_same_run, steered_coefficients
 from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
 from llm_rl.policy.model import load_policy
@@ -23,7 +24,7 @@ from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.origin import start_record
 from llm_rl.runs.retention import keep_for_good
 from llm_rl.runs.trackers import Trackers
-from llm_rl.runs.trained_prompts import inherited_keys, record_not_held_out
+from llm_rl.runs.trained_prompts import record_not_held_out
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.training.display import ProgressDisplay
 from llm_rl.training.loop import Loop
@@ -81,7 +82,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
     def begin() -> None:
         folder.begin(plan.identity(), start, plan.period(step + 1, last_step))
         begin_evaluations(plan, folder, backlog, evaluations)
-        record_not_held_out(folder, inherited_keys(plan.recipe.model.name) | plan.evaluation_set.overlap)
+        record_not_held_out(folder, plan.inherited_keys | plan.evaluation_set.overlap)
 
     ranks.on_main(begin)
     log.info(
