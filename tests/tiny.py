@@ -183,13 +183,13 @@ def naive_logprobs(model, rollouts, temperature=1.0):
     return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
 
 
-def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, stem=0):
+def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0):
     """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler.
 
-    `stem` further tokens go before every prompt.
+    `prefix` further tokens go before every prompt.
     """
     rng, rollouts = random.Random(0), []
-    shared = tuple(rng.choices(range(VOCABULARY), k=stem))
+    shared = tuple(rng.choices(range(VOCABULARY), k=prefix))
     for prompt_length, lengths in shape:
         prompt = shared + tuple(rng.choices(range(VOCABULARY), k=prompt_length))
         for length in lengths:
