@@ -3,10 +3,12 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
+
+from tests.forking import forked
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,23 +20,27 @@ def free_port():
 
 
 def launcher(*command, config="zero2", ranks=2, port=None, options=()):
-    """The command line that runs a module under `accelerate launch` with a shipped config."""
+    """Returns the command line that runs a module under `accelerate launch` with a shipped config."""
     accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", f"launch/{config}.yaml"]
     options = ["--num_processes", ranks, "--main_process_port", port or free_port(), *options]
     return [str(word) for word in (*accelerate, *options, "-m", *command)]
 
 
-def launch(*command, **options):
-    """Gives the standard output."""
-    done = subprocess.run(launcher(*command, **options), cwd=ROOT, capture_output=True, text=True, timeout=600)
+def launch(*command, fresh=False, **options):
+    """Runs `launcher`'s command, and returns its standard output. It is forked, unless `fresh` is true."""
+    with nullcontext() if fresh else forked():
+        done = subprocess.run(launcher(*command, **options), cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-8000:]
     return done.stdout
 
 
 @contextmanager
-def running(command, log, **options):
-    """A process whose output goes to the file `log`. It and its descendants end with the block."""
-    with open(log, "a") as output:
+def running(command, log, fresh=False, **options):
+    """Yields a process whose output goes to the file `log`. It and its descendants end with the block.
+
+    A Python program is forked, unless `fresh` is true.
+    """
+    with open(log, "a") as output, nullcontext() if fresh else forked():
         process = psutil.Popen(command, cwd=ROOT, stdout=output, stderr=output, **options)
     try:
         yield process
@@ -67,5 +73,5 @@ def has_ended(process):
 
 
 def read_lines(path):
-    """The whole lines that a file has so far."""
+    """Returns the rows of a JSON Lines file, without a last line that is still being written."""
     return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]] if Path(path).exists() else []

@@ -81,7 +81,7 @@ def test_a_run_moves_from_two_ranks_to_three_and_to_one_and_saves_the_trained_mo
 
 
 def test_a_script_can_train_twice_under_one_launch(recipe, train):
-    launch("tests.train_twice", train[2], "sampling.backend=vllm", "sampling.tensor_parallel=2", LORA)
+    launch("tests.train_twice", train[2], "sampling.backend=vllm", "sampling.tensor_parallel=2", LORA, fresh=True)
     assert max(row["sampler_gap"] for row in metrics(recipe)) < 1e-3
     assert [row["step"] for row in metrics(recipe)] == [1, 2]
 
@@ -125,7 +125,7 @@ def test_a_signal_to_one_of_two_machines_ends_both_in_time(recipe, train, tmp_pa
 
 
 def test_ranks_whose_launcher_dies_as_they_start_do_not_stay(train, tmp_path):
-    with running(launcher(*train, *ENDLESS), tmp_path / "log") as parent:
+    with running(launcher(*train, *ENDLESS), tmp_path / "log", fresh=True) as parent:
         wait_until(lambda: len(parent.children()) == 2 and all(c.num_threads() > 1 for c in parent.children()))
         assert_its_ranks_end_when_killed(parent, seconds=10)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 import openai
@@ -11,6 +11,7 @@ import psutil
 
 from llm_rl.service.supervisor import Supervisor
 from tests import tiny
+from tests.forking import forked
 from tests.launching import free_port, has_ended, wait_until
 
 TOKEN = "a token for tests"
@@ -40,12 +41,12 @@ class Service:
         self.http = httpx.Client(base_url=self.url, headers={"authorization": f"Bearer {TOKEN}"}, timeout=60)
         self.jobs = self.client.fine_tuning.jobs
 
-    def start(self, on_gpu=False):
+    def start(self, on_gpu=False, fresh=False):
         command = [sys.executable, "-m", "llm_rl", "serve", "--port", str(self.port), "--dir", "state", *self.options]
         environment = os.environ | {"LLM_RL_API_KEY": TOKEN, "OMP_NUM_THREADS": "1"}
         environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        with open(self.folder / "log", "a") as log:
+        with open(self.folder / "log", "a") as log, nullcontext() if fresh else forked():
             self.process = psutil.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
         wait_until(self._answers, 60, self.process)
         return self

@@ -237,7 +237,7 @@ def test_by_default_it_is_on_loopback_with_a_kept_token_and_without_torch(tmp_pa
         [sys.executable, "-m", "llm_rl", "serve", "--port=0", f"--dir={tmp_path / 'state'}"],
         tmp_path / "log",
     )
-    with running(command, log, env=environment) as process:
+    with running(command, log, fresh=True, env=environment) as process:
         wait_until(lambda: "Token:" in log.read_text(), process=process)
         _, _, _, url, _, token, *_ = log.read_text().split()
         assert url.startswith("http://127.0.0.1:")
