@@ -20,8 +20,8 @@ import torch
 
 from benchmarks.isolation import in_fresh_process
 from benchmarks.synthetic import save_random_model
-from llm_rl.cli.check import planned_ranks
 from llm_rl.config.recipe_files import load_recipe, write_recipe
+from llm_rl.planning.launch_configs import planned_ranks
 from llm_rl.planning.memory_estimate import GIB, MemoryEstimate
 from llm_rl.planning.memory_settings import fitted
 from llm_rl.planning.run_plan import plan_run

@@ -7,7 +7,9 @@ from llm_rl.cli.arguments import add_recipe, whole_number
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.description = "Check the recipe, data, rewards and launch config, show a prompt, and estimate memory and disk."
+    parser.description = (
+        "Check the recipe, data, rewards and launch config, show a prompt, and estimate memory and disk."
+    )
     parser.epilog = "example: llm-rl check gsm8k-spo --num_processes 4 --gpu-memory 80"
     add_recipe(parser)
     parser.add_argument("--config_file", "--config-file", metavar="FILE", help="as for accelerate launch")

@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
             flag_for(name),
             type=whole_number if is_integer else float,
             default=SUPPRESS,
-            metavar="N" if is_integer else "X",
+            metavar="N" if is_integer else name.split("_")[-1][0].upper(),
             help=option.description,
         )
     parser.add_argument("--json", metavar="FILE", help="write the results, with every reply and setting")

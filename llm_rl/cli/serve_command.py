@@ -31,5 +31,7 @@ def run(arguments: Namespace) -> Iterable[str]:
     from llm_rl.service.host import Host
     from llm_rl.service.serving import serve
 
-    host = Host.of(arguments.dir, arguments.model, arguments.reward, arguments.devices, arguments.launch, arguments.runs)
+    host = Host.of(
+        arguments.dir, arguments.model, arguments.reward, arguments.devices, arguments.launch, arguments.runs
+    )
     return serve(host, arguments.host, arguments.port)

@@ -1,15 +1,12 @@
-"""`llm-rl eval`: every target on every data source, and the comparisons between them."""
+"""Runs `llm-rl eval`: it scores every target on every data source, and compares the targets."""
 
-import json
 import logging
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from transformers import TrainerState, set_seed
 
@@ -18,174 +15,171 @@ from llm_rl.errors import InputError, TrainingError, briefly, is_out_of_memory
 from llm_rl.evaluation.comparisons import compare
 from llm_rl.evaluation.eval_requests import evaluation_requests, evaluation_result
 from llm_rl.evaluation.journal import Journal, weights_stamp
-from llm_rl.evaluation.plan import Settings, prepare
-from llm_rl.evaluation.report import PLOT_MARK, Evaluation
+from llm_rl.evaluation.output_files import check_outputs, write_outputs
+from llm_rl.evaluation.plan import EvaluationSetup, plan_evaluation
+from llm_rl.evaluation.report import Evaluation
 from llm_rl.evaluation.scores import Scores
-from llm_rl.evaluation.target_sampler import Engine
+from llm_rl.evaluation.target_sampler import TargetSampler
 from llm_rl.evaluation.targets import Target, find_targets
-from llm_rl.planning.run_plan import Rows, RunPlan
+from llm_rl.planning.run_plan import RunPlan
 from llm_rl.policy.description import ModelDescription
 from llm_rl.records import Row, ScoredGroup
-from llm_rl.runs.folder import RunFolder, replace_text
+from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.health import Health
 from llm_rl.runs.trained_prompts import trained_keys
 
 log = logging.getLogger(__name__)
 
 _MANY_CUT_OFF = 0.2
-_CONDITIONS = (
-    "max_new_tokens", "temperature", "dtype", "rewards", "data.system_prompt", "data.template", "data.chat_template",
-    "data.chat_template_args",
+_SETTINGS_THAT_AFFECT_SCORES = (
+    "max_new_tokens", "stop", "temperature", "dtype", "rewards", "data.system_prompt", "data.template",
+    "data.chat_template", "data.chat_template_args",
 )  # fmt: skip
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_REPORT_START = re.compile(rb'\s*\{\s*"results":\s*\[\s*\{\s*"target":.*?"data":.*?"run":.*?"step":', re.DOTALL)
 
 
-def run_evaluation(
-    names: Sequence[str],
-    sources: Sequence[Any],
-    dataset: Rows | None,
-    settings: Settings,
-    report: Path | None,
-    plot: Path | None,
-) -> Evaluation:
+@dataclass(frozen=True)
+class _Family:
+    """Targets that share their plans and one sampler: the checkpoints of a run, or a single model."""
+
+    models: dict[Target, ModelDescription]
+    plans: dict[str, RunPlan]
+    """By the name of the data source."""
+    sampler: TargetSampler
+
+
+def run_evaluation(names: Sequence[str], setup: EvaluationSetup, report: Path | None, plot: Path | None) -> Evaluation:
+    """Scores the named targets, writes the JSON report and the plot if they have paths, and returns the results.
+
+    Collective: call it on all ranks. Each rank holds a whole model and takes a share of the problems.
+    """
     if not (targets := find_targets(names)):
         raise InputError("Name a model, a checkpoint or a run to evaluate.")
-    # Every rank holds whole weights, and takes a share of the problems.
-    ranks, journal = Ranks.join(shards=False), Journal(report)
-    has_memory_share = settings.sets("sampling.memory_share")
-    # All targets are scored on the same problems, so one that any of them has trained on is left out for all.
+    ranks = Ranks.join(shards=False)
+    families = _plan_families(targets, setup, ranks)
+    plans = [(data, plan) for family in families for data, plan in family.plans.items()]
+    check_outputs(report, plot, (Path(problems.table.name) for _, plan in plans for problems in plan.held_out))
+
+    journal = Journal(report)
+    top_p = setup.options.top_p
+    results: list[Row] = []
+    for family in families:
+        with closing(family.sampler) as sampler:
+            for target, model in family.models.items():
+                for data, plan in family.plans.items():
+                    groups = list(_sample_and_score(target, model, plan, sampler, journal, ranks, top_p))
+                    results.append(_result(target, data, plan, sampler, groups, top_p))
+    overlap_notes = (f"{data}: {plan.evaluation_set.note}" for data, plan in plans if plan.evaluation_set.note)
+    evaluation = _with_comparisons(results, list(dict.fromkeys(overlap_notes)))
+
+    def finish() -> None:
+        write_outputs(evaluation, report, plot)
+        journal.discard()
+
+    ranks.on_main(finish)
+    return evaluation
+
+
+def _plan_families(targets: list[Target], setup: EvaluationSetup, ranks: Ranks) -> list[_Family]:
+    # All targets are scored on the same problems, so a problem that any of them was trained on is left out for all.
     runs = dict.fromkeys(target.run for target in targets if target.run)
     trained = {key for run in runs for key in trained_keys(RunFolder(run))}
     families = []
     for _, members in groupby(targets, key=lambda target: target.run or target.model):
         models = {target: target.describe() for target in members}
-        jobs = prepare(next(iter(models)), sources, dataset, settings, trained)
-        families.append((models, jobs, Engine(list(jobs.values()), ranks, has_memory_share)))
-
-    tables = (problems.table for _, jobs, _ in families for plan in jobs.values() for problems in plan.held_out)
-    _check_outputs(report, plot, [Path(table.name) for table in tables])
-
-    results: list[Row] = []
-    for models, jobs, engine in families:
-        with closing(engine):
-            for target, model in models.items():
-                for data, plan in jobs.items():
-                    groups = list(_scored(target, model, plan, engine, journal, ranks, settings.top_p))
-                    results.append(_result(target, data, plan, engine, groups, settings.top_p))
-    overlaps = ((data, plan.evaluation_set.note) for _, jobs, _ in families for data, plan in jobs.items())
-    evaluation = _with_comparisons(results, [f"{data}: {note}" for data, note in dict.fromkeys(overlaps) if note])
-
-    def write() -> None:
-        if report:
-            replace_text(report, json.dumps(vars(evaluation), indent=1, default=str) + "\n")
-        if plot:
-            from llm_rl.evaluation.plot import draw
-
-            draw(results, plot)
-        journal.discard()
-
-    ranks.on_main(write)
-    return evaluation
+        plans = plan_evaluation(next(iter(models)), setup, trained)
+        sampler = TargetSampler(list(plans.values()), ranks, setup.is_overridden("sampling.memory_share"))
+        families.append(_Family(models, plans, sampler))
+    return families
 
 
-def _check_outputs(report: Path | None, plot: Path | None, inputs: list[Path]) -> None:
-    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise InputError(f"The plot's name, {plot}, must end in one of {', '.join(_PLOT_SUFFIXES)}.")
-    for path in filter(None, (report, plot)):
-        if path.resolve() in map(Path.resolve, inputs) or (path.exists() and not _may_be_replaced(path)):
-            raise InputError(f"Cannot write {path}, which holds something else. Name another file.")
-        inputs = [*inputs, path]
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise InputError(f"Cannot write {path}. Name an ordinary file in a folder that you can write to.")
-
-
-def _may_be_replaced(path: Path) -> bool:
-    """Only an empty file, or one that an earlier evaluation wrote."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(1 << 12)
-        if path.suffix.lower() in _PLOT_SUFFIXES:
-            return not start or PLOT_MARK.encode() in start + file.read()
-    return not start.strip() or bool(_REPORT_START.match(start))
-
-
-def _scored(
-    target: Target, model: ModelDescription, plan: RunPlan, engine: Engine, journal: Journal, ranks: Ranks, top_p: float
+def _sample_and_score(
+    target: Target,
+    model: ModelDescription,
+    plan: RunPlan,
+    sampler: TargetSampler,
+    journal: Journal,
+    ranks: Ranks,
+    top_p: float,
 ) -> Iterator[ScoredGroup]:
+    """Yields the scored replies to each problem. A batch that the journal holds is not sampled again."""
     requests = evaluation_requests(plan.eval_prompts, plan.recipe, top_p)
-    sampler = repr((weights_stamp(model), engine.backend, engine.dtype))
+    sampler_key = repr((weights_stamp(model), sampler.backend, sampler.dtype))
+    last_step = RunFolder(target.run).last_step() if target.run else None
+    state = TrainerState(global_step=target.step or 0, max_steps=last_step or 1)
 
-    step, last_step = target.step or 0, RunFolder(target.run).last_step() if target.run else None
-    state = TrainerState(global_step=step, max_steps=last_step or 1)
-
-    def score(start: int) -> list[ScoredGroup]:
-        batch = requests[start : start + engine.prompts_a_batch]
-        groups = ranks.on_main(lambda: journal.read(sampler, batch))
+    def score_batch(start: int) -> list[ScoredGroup]:
+        batch = requests[start : start + sampler.batch_size]
+        groups = ranks.on_main(lambda: journal.read(sampler_key, batch))
         span = f"problems {start + 1} to {start + len(batch)} of {len(requests)}"
         log.info("%s: %s%s", target.name, span, ", sampled earlier" if groups else "")
         if groups is None:
-            groups = engine.sample(model, batch)
-            ranks.on_main(lambda: journal.write(sampler, batch, groups))
-        set_seed(batch[0].seed % 2**32)
+            groups = sampler.sample(model, batch)
+            ranks.on_main(lambda: journal.write(sampler_key, batch, groups))
+        set_seed(batch[0].seed % 2**32)  # for rewards that use random numbers
         return ranks.divided(lambda share: plan.grader.score(share, state), groups)
 
     try:
-        for start in range(0, len(requests), engine.prompts_a_batch):
-            yield from score(start)
+        for start in range(0, len(requests), sampler.batch_size):
+            yield from score_batch(start)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(f"{briefly(error)}\nLower it with --set sampling.memory_share=0.2.") from None
+        raise TrainingError(f"{briefly(error)}\nGive the sampler less with --set sampling.memory_share=0.2.") from None
 
 
-def _result(target: Target, data: str, plan: RunPlan, engine: Engine, groups: list[ScoredGroup], top_p: float) -> Row:
+def _result(
+    target: Target, data: str, plan: RunPlan, sampler: TargetSampler, groups: list[ScoredGroup], top_p: float
+) -> Row:
+    """Returns an entry of `Evaluation.results`."""
     Health().report_reward_errors(groups)
-    recipe, (summary, replies) = plan.recipe, evaluation_result(groups, plan)
+    summary, replies = evaluation_result(groups, plan)
+    recipe = plan.recipe
     settings = {
         "model": target.model,
-        "backend": engine.backend,
-        "dtype": engine.dtype,
+        "backend": sampler.backend,
+        "dtype": sampler.dtype,
         **recipe.evaluation.model_dump(),
         "top_p": top_p,
         "max_new_tokens": recipe.sampling.max_new_tokens,
+        "stop": recipe.sampling.stop,
         "seed": recipe.run.seed,
         "data": recipe.data.model_dump(mode="json"),
         "rewards": {reward.name: reward.settings for reward in plan.grader.rewards},
         "reward_code": {reward.name: reward.code for reward in plan.grader.rewards},
     }
-    place = {"target": target.name, "data": data, "run": target.run and str(target.run), "step": target.step}
-    return place | summary | {"settings": settings, "replies": replies}
+    subject = {"target": target.name, "data": data, "run": target.run and str(target.run), "step": target.step}
+    return subject | summary | {"settings": settings, "replies": replies}
 
 
-def _scores(result: Row) -> Scores:
-    settings, main = result["settings"], result["main_reward"]
-    rewards = {name: (own, settings["reward_code"][name]) for name, own in settings["rewards"].items()}
-    if main in rewards:  # alone, its weight and its mark change no score
-        own, code = rewards[main]
-        rewards = {main: ({key: value for key, value in own.items() if key not in ("weight", "main")}, code)}
+def _scores_to_compare(result: Row) -> Scores:
+    """Returns a result's scores, with the rewards and the temperature that another result must share for a verdict."""
+    settings = result["settings"]
+    main = result["main_reward"]
+    rewards = {name: (config, settings["reward_code"][name]) for name, config in settings["rewards"].items()}
+    if main in rewards:  # the score comes from this reward alone, so `weight`, `main` and the others do not matter
+        config, code = rewards[main]
+        rewards = {main: ({key: value for key, value in config.items() if key not in ("weight", "main")}, code)}
     return Scores.of(result["replies"], main, "source", rewards=rewards, temperatures=settings["temperature"])
 
 
 def _with_comparisons(results: list[Row], notes: list[str]) -> Evaluation:
+    """Returns the results, with the comparisons on each data source and the notes that a reader needs."""
     evaluation = Evaluation(results, [], notes)
     by_data: dict[str, dict[str, Scores]] = defaultdict(dict)
     for row in results:
-        by_data[row["data"]][row["target"]] = _scores(row)
+        by_data[row["data"]][row["target"]] = _scores_to_compare(row)
     for data, by_target in by_data.items():
         if not any(scores.values for scores in by_target.values()):
             name = next(iter(by_target.values())).main_reward
             raise InputError(f"The reward '{name}' scored no reply on {data}. Fix it, and run this again.")
-        comparisons, notes = compare(by_target)
+        comparisons, caveats = compare(by_target)
         evaluation.comparisons.extend({"data": data} | row for row in comparisons)
-        evaluation.notes.extend(f"{data}: {note}" for note in notes)
+        evaluation.notes.extend(f"{data}: {caveat}" for caveat in caveats)
     if (cut_off := max(row["truncated"] for row in results)) > _MANY_CUT_OFF:
         evaluation.notes.append(f"Up to {cut_off:.0%} of a target's replies were cut off at the limit on new tokens.")
-    conditions = [row["settings"] | {f"data.{k}": v for k, v in row["settings"]["data"].items()} for row in results]
-    if differing := [key for key in _CONDITIONS if len({repr(each[key]) for each in conditions}) > 1]:
+    settings = [row["settings"] | {f"data.{k}": v for k, v in row["settings"]["data"].items()} for row in results]
+    if differing := [key for key in _SETTINGS_THAT_AFFECT_SCORES if len({repr(each[key]) for each in settings}) > 1]:
         evaluation.notes.append(
-            f"The targets differ in {', '.join(differing)}, so a difference may not be the models' own."
+            f"The targets differ in {', '.join(differing)}, so a difference in score may not come from the models."
         )
     return evaluation

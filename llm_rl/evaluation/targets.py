@@ -1,4 +1,4 @@
-"""From what the user names to the models that are scored, each with the recipe that prompts and grades it."""
+"""Turns the names that a user gives into the models to score, each with the recipe that prompts and grades it."""
 
 import logging
 from collections.abc import Sequence
@@ -18,31 +18,42 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Target:
+    """One model to score, such as step 20 of the run in runs/quickstart."""
+
     name: str
+    """The name that reports show."""
     model: str
+    """The folder or hub name of its weights."""
     run: Path | None = None
+    """The run that it belongs to, if any."""
     step: int | None = None
-    rival: Path | None = None
+    """Its step in that run. The starting model is step 0."""
+    compared_run: Path | None = None
     """For a model outside any run: the run that it is compared with."""
 
     @property
-    def conditions(self) -> Path | None:
-        """The run whose prompts and rewards it gets."""
-        return self.run or self.rival
+    def recipe_run(self) -> Path | None:
+        """The run whose prompts and rewards this target is evaluated with."""
+        return self.run or self.compared_run
 
     def describe(self) -> ModelDescription:
-        """Refuses weights that are no longer those that its run started from."""
+        """Returns the model's description. It refuses a starting model whose weights have changed since the run."""
         return describe_start(RunFolder(self.run)) if self.run and self.step == 0 else describe(self.model)
 
     def recipe(self) -> Recipe:
-        tree = _as_seen_from_here(self.conditions) if self.conditions else {"model": {}}
+        """Returns the recipe of `recipe_run`, or else the default recipe, with this target as its model."""
+        tree = _relocated_recipe(self.recipe_run) if self.recipe_run else {"model": {}}
         tree["model"] |= {"name": self.model} | ({} if self.run else {"lora": None})
         return load_recipe(tree)
 
 
-def _as_seen_from_here(run: Path) -> dict[str, Any]:
-    """A recipe's relative paths start where its run was started, and the whole project may have moved since."""
-    recipe, folder = load_recipe(run / "recipe.yaml"), RunFolder(run)
+def _relocated_recipe(run: Path) -> dict[str, Any]:
+    """Returns a run's recipe with paths that work from the current directory.
+
+    Its relative paths start where the run was started, and the whole project may have moved since.
+    """
+    recipe = load_recipe(run / "recipe.yaml")
+    folder = RunFolder(run)
     tree = recipe.model_dump()
 
     def moved(name: str) -> str:
@@ -61,27 +72,34 @@ def _as_seen_from_here(run: Path) -> dict[str, Any]:
 
 
 def find_targets(names: Sequence[str]) -> list[Target]:
+    """Returns the targets that the names stand for, each with a unique name.
+
+    A model that is named beside a run gets that run's prompts and rewards, so that the comparison is fair.
+    """
     found = [target for name in names for target in expand(name)]
     runs = [target.run for target in found if target.run]
     starts = {_start(run): run for run in reversed(runs)}
     targets: dict[str, Target] = {}
     for target in found:
         if runs and target.run is None:
-            own = starts.get(target.model)
-            target = replace(target, run=own, step=0) if own else replace(target, rival=runs[0])
-            log.info("%s gets the prompts and rewards of %s.", target.name, target.conditions)
-        name, copies = target.name, 1
+            started_run = starts.get(target.model)
+            target = replace(target, run=started_run, step=0) if started_run else replace(target, compared_run=runs[0])
+            log.info("%s gets the prompts and rewards of %s.", target.name, target.recipe_run)
+        name = target.name
+        copies = 1
         while name in targets:
-            name = f"{target.name} ({(copies := copies + 1)})"
+            copies += 1
+            name = f"{target.name} ({copies})"
         targets[name] = replace(target, name=name)
     return list(targets.values())
 
 
 def expand(name: str) -> list[Target]:
-    """A run stands for its starting model and all its checkpoints."""
+    """Returns the targets that one name stands for. For a run, they are its starting model and all its checkpoints."""
     path = Path(name).expanduser()
     if RunFolder(path).holds_a_run():
-        folder, run = RunFolder(path), path.resolve()
+        folder = RunFolder(path)
+        run = path.resolve()
         if not (steps := folder.checkpoint_steps()):
             raise InputError(f"The run {name} has no checkpoint yet. Wait for one, or lower run.save_every.")
         start = Target(_start(run), _start(run), run, 0)
@@ -91,7 +109,7 @@ def expand(name: str) -> list[Target]:
         for step in steps:
             if run_around.checkpoint_path(step).resolve() == path.resolve():
                 return [_checkpoint(name, run_around, step)]
-        raise InputError(f"{name} is no checkpoint. Name the run, {run_around.path}, or one of its steps: {steps}.")
+        raise InputError(f"{name} is not a checkpoint. Name the run, {run_around.path}, or one of its steps: {steps}.")
     return [Target(name, str(path.resolve()) if path.exists() else name)]
 
 

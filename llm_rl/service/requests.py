@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from llm_rl.config.schema import RewardConfig
+from llm_rl.evaluation.eval_options import EvaluationOptions
 
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 Template = Annotated[str, Field(max_length=10_000)]
@@ -78,17 +79,14 @@ class FineTuningRequest(Body):
     rewards: Rewards | None = Field(None, description="As in a recipe. They are added to the grader, if there is one.")
 
 
-class EvaluationRequest(Body):
+class EvaluationRequest(Body, EvaluationOptions):
     targets: Annotated[list[Name], Field(min_length=1, max_length=32)] = Field(
         description="Models on offer, fine-tuned models, checkpoints, or the ids of jobs for all their checkpoints."
     )
     data: Annotated[list[Name], Field(max_length=16)] = Field([], description="File ids, or names such as gsm8k.")
-    samples: Annotated[int, Field(ge=1, le=4096)] | None = None
+    # These two have no upper bound on the command line, but every count in a request has one.
     limit: Count | None = None
     max_new_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: Seed | None = None
     rewards: Rewards | None = None
 
 

@@ -59,9 +59,8 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
         files += [] if request.data else job.private["inputs"][-1:]
         if not request.rewards:
             _check_still_on_offer(recipe, host)
-    options = request.model_dump(exclude={"targets", "data", "rewards"}, exclude_none=True)
     arguments = ["eval", *targets, f"--json={REPORT}", *(f"--data={source}" for source in sources)]
-    arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    arguments += request.as_flags()
     if request.rewards:
         rewards = offered_rewards(request.rewards, host)
         arguments.append(f"--set=rewards={json.dumps(rewards, ensure_ascii=False)}")

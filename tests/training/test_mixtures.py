@@ -5,8 +5,8 @@ import json
 import pytest
 
 import llm_rl
-from llm_rl.cli.check import check_recipe
 from llm_rl.config.recipe_files import load_recipe
+from llm_rl.planning.check_report import check_recipe
 from llm_rl.planning.resuming import Past, check_same_run
 from llm_rl.planning.run_plan import BACKSLASHES_KEY, plan_run
 from llm_rl.records import Episode, Group
