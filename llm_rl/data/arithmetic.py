@@ -13,7 +13,7 @@ _PER_OPERATION = {"train": 1000, "test": 100}
 
 
 def arithmetic_rows(split: str) -> list[dict[str, Any]]:
-    """The same rows on every call. A pair of numbers belongs to one split, in either order."""
+    """Returns the split's rows, the same on every call. A pair of numbers, in either order, is in only one split."""
     shuffler = random.Random(0)
     rows = []
     for symbol, (operation, largest) in _OPERATIONS.items():

@@ -1,4 +1,4 @@
-"""Reading a row's values: by a dotted name, and where a list or mapping was saved as text."""
+"""Reading a row's values, including nested columns, and lists or mappings that were saved as text."""
 
 import ast
 import json
@@ -12,13 +12,14 @@ import numpy as np
 
 from llm_rl.records import Row
 
-_MAX_LITERAL_CHARACTERS = 1 << 20  # Python's parser needs about a hundred bytes for each
+_MAX_LITERAL_CHARACTERS = 1 << 20  # Python's parser needs about a hundred bytes of memory per character
 _NUMPY_NOTATION = re.compile(
     r"""(?P<string>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
     r"|(?P<wrapper>array\(|,\s*+dtype=[^()]{1,20}\))"
     r"""|(?P<gap>(?<=['"}\]\d.])\s++(?=['"{\[\d-]))""",
     re.DOTALL,
 )
+_MISSING_AS_TEXT = ("nan", "NaN", "None", "<NA>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -37,7 +38,7 @@ def value_at(row: Row, column: str | None) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """Returns the list or mapping that a text spells as JSON, Python or numpy print it. Other values are unchanged."""
+    """Returns the list or mapping in a text that JSON, Python or numpy printed. Other values come back unchanged."""
     if not isinstance(value, str):  # rows passed from Python may hold arrays and tuples
         return value.tolist() if isinstance(value, np.ndarray) else list(value) if isinstance(value, tuple) else value
     if (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
@@ -49,7 +50,7 @@ def decoded(value: Any) -> Any:
         literal = _NUMPY_NOTATION.sub(lambda match: match["string"] or ("," if match["gap"] else ""), text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes such as \s in LaTeX
-            return json.loads(json.dumps(ast.literal_eval(literal)))  # refuses what only Python has, such as sets
+            return json.loads(json.dumps(ast.literal_eval(literal)))  # JSON rejects sets and the like
     return value
 
 
@@ -64,13 +65,18 @@ def is_empty(value: Any) -> bool:
     )
 
 
+def is_missing_as_text(value: Any) -> bool:
+    """Whether the value is what pandas' `astype(str)` makes of an empty cell, such as "nan" or "None"."""
+    return isinstance(value, str) and value.strip() in _MISSING_AS_TEXT
+
+
 def is_text(value: Any) -> bool:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    """Whether the value is a string that can be tokenised. JSON can hold half of a surrogate pair, which cannot."""
     return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
 def without_nulls(value: Any) -> Any:
-    """Returns a copy without mappings' null entries. Parquet gives each mapping the keys of all the others."""
+    """Returns a copy without null entries in its mappings. Parquet pads each mapping with the others' keys."""
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""A prompt as the text that the model's chat template makes of it, with no part left out."""
+"""Applying the model's chat template to a prompt, and making sure that the template drops no part of it."""
 
 import json
 import logging
@@ -24,6 +24,7 @@ _EMPTY_REASONING = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
 
 
 def with_system_prompt(content: str | Messages, system_prompt: str | None) -> Messages:
+    """Returns the content as messages, with `system_prompt` in front unless they already start with one."""
     messages = as_messages(content)
     if system_prompt and messages[0]["role"] != "system":
         return [{"role": "system", "content": system_prompt}, *messages]
@@ -31,13 +32,15 @@ def with_system_prompt(content: str | Messages, system_prompt: str | None) -> Me
 
 
 class ChatText:
+    """Turns prompts into text with a tokenizer's chat template. Tools that it cannot show are written as JSON."""
+
     def __init__(self, config: DataConfig, tokenizer: Any) -> None:
         self._config, self._tokenizer = config, tokenizer
 
     def before_reply(self, prompt: Prompt) -> str:
-        """Returns the text up to where the reply starts. The prompt's prefill is to follow it."""
+        """Returns the text up to where the reply starts. The caller appends the prompt's prefill."""
         messages = without_nulls(with_system_prompt(prompt.content, self._config.system_prompt))
-        if "developer" not in str(self._tokenizer.chat_template):  # OpenAI's newer name for the system
+        if "developer" not in str(self._tokenizer.chat_template):  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         tools = prompt.tools
         if tools and not self._shows_tools:
@@ -50,12 +53,12 @@ class ChatText:
             return self._apply(messages, tools, add_generation_prompt=True)
         except _REFUSALS as error:
             raise InputError(
-                f"The model's chat template refuses {prompt.origin}: {briefly(error)}. "
+                f"The model's chat template rejects {prompt.origin}: {briefly(error)}. "
                 "Check its roles, data.system_prompt and data.chat_template_args."
             ) from None
 
     def check_roles(self, prompt: Prompt) -> None:
-        """Refuses a conversation that has a message which the template would skip."""
+        """Raises InputError if the template would skip one of the conversation's messages."""
         messages = [m | {"content": f"{_PROBE}{index}."} for index, m in enumerate(as_messages(prompt.content))]
         text = self.before_reply(replace(prompt, content=messages))
         for message in messages:
@@ -66,17 +69,17 @@ class ChatText:
                 )
 
     def is_applied_to(self, prompt: Prompt) -> bool:
-        """Whether the prompt's own text ends as this template ends a prompt."""
+        """Whether the prompt's text already ends with this template's generation prompt."""
         ending = self._ending
         return bool(ending) and as_messages(prompt.content)[-1]["content"].rstrip().endswith(ending)
 
     def _before_prefill(self, messages: Messages, tools: list[Row] | None, prefill: str) -> str:
-        """The template gets a stand-in for the prefill, since some trim a message or cut its reasoning out."""
+        """The template gets a placeholder for the prefill, since some trim a message or remove its reasoning."""
         text = self._apply([*messages, {"role": "assistant", "content": _PROBE}], tools, add_generation_prompt=False)
         if _PROBE not in text:
             raise ValueError("it does not write a last assistant message, so the model cannot continue one")
         text = text[: text.rindex(_PROBE)]
-        # A template may write an empty reasoning block, where the prefill has its own.
+        # If the prefill opens its own reasoning block, remove any empty one that the template wrote.
         return text[:-40] + _EMPTY_REASONING.sub("", text[-40:]) if "<think>" in prefill else text
 
     def _apply(self, messages: Messages, tools: list[Row] | None, add_generation_prompt: bool) -> str:
@@ -86,6 +89,7 @@ class ChatText:
         )
 
     def _probe(self, messages: Messages, tools: list[Row] | None = None) -> str:
+        """Returns what the template makes of these messages, or "" if it rejects them."""
         try:
             return self._apply(messages, tools, add_generation_prompt=True)
         except _REFUSALS:
@@ -93,7 +97,7 @@ class ChatText:
 
     @cached_property
     def _ending(self) -> str:
-        """What follows the last question, if that has a special token and so cannot be a question's own words."""
+        """What the template writes after the last question. It is "" if it has no special token to know it by."""
         ending = self._probe([{"role": "user", "content": _PROBE}]).partition(_PROBE)[2].strip()
         return ending if any(token.content in ending for token in self._tokenizer.added_tokens_decoder.values()) else ""
 
@@ -118,7 +122,7 @@ class ChatText:
 
 
 def _with_tools_as_text(messages: Messages, tools: list[Row]) -> Messages:
-    """In the first message, whatever its role, because some templates take no system prompt."""
+    """Lists the tools in the first message, whatever its role, because some templates take no system prompt."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False, default=str) for tool in tools)
     return [messages[0] | {"content": f"Tools:\n{listed}\n\n{messages[0]['content']}"}, *messages[1:]]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_rl.config.schema import Layout
-from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
+from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_missing_as_text, is_text, value_at
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
 from llm_rl.data.option_answers import is_letter, ways_to_read
 from llm_rl.data.options import OptionColumns, option_columns, split_lettered
@@ -19,14 +19,14 @@ from reward_models.gold import GOLD_COLUMNS
 log = logging.getLogger(__name__)
 
 GoldReader = Callable[[Any], str | None]
-"""From an answer column's value to the gold answer, or None where it is unusable."""
+"""Takes a value of the answer column. Returns the gold answer, or None if the value has no usable one."""
 
 PROMPT_NAMES = ("prompt", "question", "problem", "input", "instruction", "query", "messages", "context_messages")
 ANSWER_NAMES = GOLD_COLUMNS
 # Braces after a LaTeX command, as in \boxed{answer}, are text.
 PLACEHOLDER = re.compile(r"\\[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[A-Za-z_][\w .]*)\}")
 
-# These count only where the names above find nothing.
+# These are tried only if none of the names above is found.
 _RARER_PROMPT_NAMES = ("conversations", "conversation", "question_stem", "question.stem")
 _RARER_ANSWER_NAMES = ("answers.text", "answers_spans.spans", "answers")
 _RIGHT_OPTION_NAMES = (
@@ -44,15 +44,18 @@ _AGREEMENT = 0.8
 
 @dataclass(frozen=True)
 class Columns:
-    """Stored runs hold a digest of its repr, so that must keep to the first three fields."""
+    """The names of the columns that hold each part of a problem.
+
+    Stored runs hold a digest of its repr, so every field after the first three must have `repr=False`.
+    """
 
     prompt: str | None
     answer: str | None
     template: str | None = None
     passages: tuple[str, ...] = field(default=(), repr=False)
-    """They go before the question."""
+    """Texts that go before the question."""
     input: str | None = field(default=None, repr=False)
-    """What an instruction is to be applied to. It goes after that."""
+    """The text that an instruction applies to, as in Alpaca. It goes after the instruction."""
     options: OptionColumns | None = field(default=None, repr=False)
     system: str | None = field(default=None, repr=False)
     history: str | None = field(default=None, repr=False)
@@ -60,7 +63,7 @@ class Columns:
     prefill: str | None = field(default=None, repr=False)
 
     def used(self) -> set[str]:
-        """Returns their names, and for a nested column also the name of the one around it."""
+        """Returns the names of all columns in use. For a nested one such as `a.b`, that includes `a`."""
         single = (self.prompt, self.answer, self.input, self.system, self.history, self.tools, self.prefill)
         several = (*self.passages, *placeholders(self.template), *(self.options.names if self.options else ()))
         return {part for name in (*single, *several) if name for part in (name, name.partition(".")[0])}
@@ -74,7 +77,11 @@ def find_columns(
     read_gold: GoldReader,
     needs_gold: bool | None,
 ) -> Columns:
-    """`sample` holds some rows, to tell what the columns hold. With `needs_gold` None, the answer may be absent."""
+    """Returns the columns of the source `name`, going by `layout`, the column `names` and a `sample` of rows.
+
+    `needs_gold` is True if an answer column is required, None if one is used when present, and False if no reward needs
+    one. Raises InputError if a column is missing or the choice is ambiguous.
+    """
     finder = _Finder(name, names, sample)
     template = layout.template
     if layout.prompt_column is None and {"body", "question"} <= finder.by_canonical.keys():  # SVAMP
@@ -89,12 +96,14 @@ def find_columns(
     columns = Columns(prompt, answer, template, options=options)
 
     def free(known: Sequence[str], read: Callable[[Any], Any]) -> list[str]:
+        """Returns the columns with a `known` name that have no use yet, and whose values `read` accepts."""
         return [name for name in finder.present(known) if name not in columns.used() and finder.holds(name, read)]
 
     def one(known: Sequence[str], read: Callable[[Any], Any]) -> str | None:
-        return min(free(known, read), key=lambda name: not finder.values(name), default=None)  # a filled one first
+        """Returns the first of those columns, preferring one that has values."""
+        return min(free(known, read), key=lambda name: all(map(is_missing_as_text, finder.values(name))), default=None)
 
-    if prompt:  # a template without {prompt} says all that the question holds
+    if prompt:  # a template without {prompt} defines the whole question, so nothing is added to it
         inputs = free(["input"], plain_text) if canonical(prompt) == "instruction" else []
         columns = replace(columns, passages=tuple(free(_PASSAGE_NAMES, _words)), input=next(iter(inputs), None))
     return replace(
@@ -107,6 +116,7 @@ def find_columns(
 
 
 def placeholders(template: str | None) -> list[str]:
+    """Returns the names in a template's braces: ["prompt", "hint"] for "{prompt} Hint: {hint}"."""
     return [match["name"] for match in PLACEHOLDER.finditer(template or "") if match["name"]]
 
 
@@ -120,11 +130,13 @@ def plain_text(value: Any) -> str:
 
 
 def _words(value: Any) -> str | None:
-    """A number under a name such as `paragraph` only says where the problem came from."""
+    """Like `plain_text`, but None for a number: under a name such as `paragraph`, that is only a reference."""
     return None if isinstance(value, int | float) else plain_text(value)
 
 
 class _Finder:
+    """Looks up a source's columns by name, and their values in a sample of its rows."""
+
     def __init__(self, source: str, names: Sequence[str], sample: Sequence[Row]) -> None:
         cells = ((key, decoded(value)) for row in sample for key, value in row.items())
         nested = [f"{key}.{inner}" for key, value in cells if isinstance(value, dict) for inner in value]
@@ -134,18 +146,20 @@ class _Finder:
             self.by_canonical.setdefault(canonical(name), []).append(name)
 
     def present(self, known: Sequence[str]) -> list[str]:
+        """Returns the source's columns that have one of the `known` canonical names, in the order of `known`."""
         return [name for candidate in known for name in self.by_canonical.get(candidate, [])]
 
     def values(self, name: str) -> list[Any]:
-        """Those of the sample that are not empty."""
+        """Returns the column's non-empty values in the sample."""
         return [value for row in self.sample if not is_empty(value := value_at(row, name))]
 
     def holds(self, name: str, read: Callable[[Any], Any]) -> bool:
-        """Whether `read` takes the column's values. One that is empty in the sample may be filled in other rows."""
+        """Whether `read` accepts any of its values. An empty column passes, since other rows may fill it."""
         values = self.values(name)
         return not values or any(_tried(read, value) is not None for value in values)
 
     def named(self, wanted: str, fix: str) -> str:
+        """Returns the column that the user means by `wanted`. `fix` starts the advice if there is none."""
         matches = [wanted] if wanted in self.names else self.by_canonical.get(canonical(wanted), [])
         if len(matches) != 1:
             raise InputError(f"{self.source} has no column '{wanted}'. {fix} one of: {', '.join(self.names)}.")
@@ -157,7 +171,11 @@ class _Finder:
         return "{" + self.named(match["name"], "Correct data.template: its placeholders are {prompt} and") + "}"
 
     def choose(self, role: str, present: Sequence[str], required: bool | None, read: GoldReader) -> str | None:
-        """Returns the first of these columns that has values. With `required` None, it may be absent."""
+        """Returns the first of the `present` columns that has values, for the `role` "prompt" or "answer".
+
+        Columns that disagree raise InputError, or give None if `required` is False. Having no column is an error only
+        if `required` is True.
+        """
         fix = f"Set data.{role}_column to"
         if not present and required:
             raise InputError(f"{self.source} has no {role} column. {fix} one of: {', '.join(self.names)}.")
@@ -165,7 +183,7 @@ class _Finder:
             return None
         values = {name: [read(value_at(row, name)) for row in self.sample] for name in present}
         first, *others = [name for name in present if any(values[name])] or present
-        # A worked solution beside a bare answer is no rival to it.
+        # A worked solution is expected to differ from the bare answer beside it.
         rivals = [
             name for name in others if canonical(name) != "solution" and not _agree(values[first], values[name], role)
         ]
@@ -196,7 +214,7 @@ def _find_options(finder: _Finder, layout: Layout, shown: Sequence[str]) -> Opti
     empty = []
     for candidate in option_columns(finder.names, next(iter(answers), None)):
         values = finder.values(candidate.names[-1 if candidate.form == "right answer first" else 0])
-        if set(candidate.names) & set(shown):  # the template lays them out, unless they are a whole list
+        if set(candidate.names) & set(shown):  # the template places them, but a list still needs formatting
             if candidate.form != "one column" or all(isinstance(decoded(value), str) for value in values):
                 return None
         elif shown and "prompt" not in shown:
@@ -210,7 +228,7 @@ def _find_options(finder: _Finder, layout: Layout, shown: Sequence[str]) -> Opti
 
 
 def _holds_options(finder: _Finder, candidate: OptionColumns, answers: Sequence[str]) -> bool:
-    """Where the name or the form leaves doubt, the answers must choose among them."""
+    """Whether the candidate really holds options. If that is in doubt, most answers must name one of them."""
     rows = [(row, options) for row in finder.sample if (options := _tried(candidate.read, row))]
     if not rows or candidate.form == "right answer first":
         return bool(rows)
@@ -225,7 +243,7 @@ def _holds_options(finder: _Finder, candidate: OptionColumns, answers: Sequence[
         return name == "a" and len(candidate.names) > 2
     # answer_1 and answer_2 may be spellings of the answer, which would match it as text.
     ignored = {"text"} if name.startswith(("answer", "sol")) else set()
-    if name == "a" and len(candidate.names) == 2:  # or the two numbers of a sum
+    if name == "a" and len(candidate.names) == 2:  # columns a and b may just be the two numbers of a sum
         ignored = {"text", "index_from_0", "index_from_1"}
     fits = (sum(bool(ways_to_read(value_at(row, n), options) - ignored) for row, options in rows) for n in answers)
     return max(fits) > len(rows) / 2
@@ -263,7 +281,7 @@ def _find_answer(
 
 
 def _find_right_option(finder: _Finder, options: OptionColumns) -> str | None:
-    """Returns a column of letters if there is one. None leaves the choice to the usual names for an answer."""
+    """Returns the column that names the right option, letters first. None means: try the usual answer columns."""
     if not (rows := [(row, read) for row in finder.sample if (read := _tried(options.read, row))]):
         return None
 
@@ -281,7 +299,7 @@ def _find_right_option(finder: _Finder, options: OptionColumns) -> str | None:
 
 
 def _agree(first: list[str | None], second: list[str | None], role: str) -> bool:
-    """One prompt column may wrap the other's question in instructions."""
+    """Whether two columns' values mostly match. A prompt also matches one that wraps it in instructions."""
     pairs = [(one, other) for one, other in zip(first, second, strict=True) if one and other]
     same = sum(one == other or (role == "prompt" and (one in other or other in one)) for one, other in pairs)
     return bool(pairs) and same >= _AGREEMENT * len(pairs)

@@ -12,13 +12,16 @@ from llm_rl.records import Row
 
 _SEPARATORS = ",;\t|"
 _MAX_CELL_CHARACTERS = 1 << 24
-# Semicolons are the mark of a spreadsheet with decimal commas, so there even 1,000 is in doubt.
+# Spreadsheets that use decimal commas separate cells with semicolons, so in such a file even 1,000 is ambiguous.
 _ANY_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+[^\d,]*")
 _DECIMAL_COMMA = re.compile(rf"(?!-?[1-9]\d{{0,2}},\d{{3}}(?!\d)){_ANY_COMMA.pattern}")
 
 
 def csv_rows(text: str, name: str, expected: Collection[str]) -> list[Row]:
-    """`expected` holds column names, in canonical form, that tell the header from a title above it."""
+    """Returns the rows of a CSV or TSV text. `name` is the file's, for messages.
+
+    `expected` holds likely column names, in canonical form. They help to tell the header from a title above it.
+    """
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     separator, skipped = _find_header(text, expected)
     records = (
@@ -37,7 +40,7 @@ def csv_rows(text: str, name: str, expected: Collection[str]) -> list[Row]:
 
 
 def _records(text: str, separator: str, name: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Rows that are not blank, each with the line that it starts on."""
+    """Yields each row that is not blank, with the number of the line that it starts on."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t", strict=strict)
     line = 1
     try:
@@ -47,12 +50,12 @@ def _records(text: str, separator: str, name: str, strict: bool = True) -> Itera
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{name}, line {line}, has a stray or unclosed quote ({error}). Write a quote as two."
+            f"{name}, line {line}, has a stray or unclosed quote ({error}). Inside quotes, write a quote twice."
         ) from None
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
-    """The separator and the number of rows above the header: the row with most known names, or else most cells."""
+    """Returns the separator and the number of rows above the header, which is the row that `header_rank` prefers."""
     candidates = {}
     for separator in _SEPARATORS:
         rows = islice(_records(text[: 1 << 20], separator, "", strict=False), HEADER_SEARCH_ROWS)

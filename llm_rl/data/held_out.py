@@ -11,7 +11,10 @@ from llm_rl.records import Prompt
 
 
 def hold_out(sources: Sequence[Problems], share: float) -> tuple[list[Problems], list[Problems]]:
-    """Training and held-out problems. Repeats of a prompt stay on one side, and the seed has no say."""
+    """Splits each source, and returns the training parts and the held-out parts.
+
+    The split goes by each problem's hash, so repeats of a prompt stay on one side, and the seed does not affect it.
+    """
     distinct = np.unique(_keys(sources, "key"))
     count = max(1, round(share * len(distinct)))
     train = [problems.select(problems.entries["key"] > distinct[count - 1]) for problems in sources]
@@ -23,21 +26,23 @@ def hold_out(sources: Sequence[Problems], share: float) -> tuple[list[Problems],
 
 @dataclass(frozen=True)
 class EvaluationSet:
+    """The prompts to evaluate on, and how they overlap with the training problems."""
+
     prompts: list[Prompt]
     is_held_out: bool = True
     note: str | None = None
-    """What the user must know of its overlap with the training problems."""
+    """A warning for the user about the overlap, if there is any."""
     overlap: frozenset[int] = frozenset()
-    """Those problems' keys."""
+    """The keys of the problems that are on both sides."""
 
 
 def evaluation_set(
     sources: Sequence[Problems], train: Sequence[Problems], trained: Collection[int], limit: int | None
 ) -> EvaluationSet:
-    """Each distinct prompt once, without those in `train` or with a key in `trained`.
+    """Returns each distinct prompt of `sources` once, leaving out those in `train` or with a key in `trained`.
 
-    Where most are such, it is the training data: it is then kept whole, and not called held out.
-    Past the limit the prompts are evenly spaced, because a file may be sorted by topic.
+    If most would be left out, the user is evaluating on the training data. Then all are kept, and `is_held_out` is
+    false. If there are more than `limit`, evenly spaced ones are chosen, because a file may be sorted by topic.
     """
     if not sources:
         return EvaluationSet([])

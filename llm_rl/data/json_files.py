@@ -12,6 +12,7 @@ _EXAMPLE = '{"prompt": "...", "answer": "..."}'
 
 
 def json_lines_rows(lines: Iterable[str | bytes], name: str) -> list[Row]:
+    """Returns the object on each line. `name` is the file's, for messages."""
     rows = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -28,7 +29,7 @@ def json_lines_rows(lines: Iterable[str | bytes], name: str) -> list[Row]:
 
 
 def json_rows(text: str, name: str) -> list[Row]:
-    """A list of objects, bare or as an object's only list; or JSON Lines under the other suffix."""
+    """Returns the rows of a .json file: a list of objects, an object that holds one such list, or JSON Lines."""
     try:
         document: Any = json.loads(text or "[]")
     except (ValueError, RecursionError) as error:
@@ -44,7 +45,7 @@ def json_rows(text: str, name: str) -> list[Row]:
 
 
 def _one_spelling(rows: list[Row]) -> list[Row]:
-    """A key that some rows spell `Answer` and others `answer` is one column."""
+    """Merges keys that differ only in spelling, such as `Answer` and `answer`, into one column."""
     first: dict[str, str] = {}
     keys = dict.fromkeys(key for row in rows for key in row)
     renamed = {key: name for key in keys if (name := first.setdefault(canonical(key), key)) != key}

@@ -1,4 +1,4 @@
-"""Conversations and tools, from the forms that files hold to the one that chat templates take."""
+"""Converting conversations and tools from the forms that datasets use to the form that chat templates take."""
 
 import json
 import re
@@ -23,14 +23,14 @@ _NAMES_A_SPEAKER = re.compile(
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether the value is a list or mapping, or the text of messages, however damaged."""
+    """Whether the value is a list, a mapping, or messages that were saved as text, even if that is damaged."""
     if isinstance(value, str):
         return bool(_SAVED_AS_TEXT.match(value) and _NAMES_A_SPEAKER.search(value))
     return isinstance(value, list) or isinstance(decoded(value), list | dict)
 
 
 def read_messages(value: Any) -> Messages:
-    """Takes OpenAI's or ShareGPT's messages. Each one that it returns has a `role`, and text as its `content`."""
+    """Takes messages in OpenAI's or ShareGPT's form. Returns them with a `role` and a text `content` each."""
     messages = decoded(value)
     if isinstance(messages, dict):
         messages = messages["messages"] if messages.keys() == {"messages"} else [messages]
@@ -40,7 +40,7 @@ def read_messages(value: Any) -> Messages:
 
 
 def read_history(value: Any) -> Messages:
-    """Takes earlier turns, as messages or as pairs of a question and its reply."""
+    """Takes earlier turns, as messages or as pairs of a question and its reply. Returns them as messages."""
     turns = decoded(value)
     if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         roles = ("user", "assistant")
@@ -70,7 +70,7 @@ def _message(given: Any) -> Row:
         raise Unusable("a prompt that is neither text nor messages with 'role' and 'content'")
     message = dict(given)
     if len(message) == 2 and message.get("role") in _PLAIN_ROLES and is_text(message.get("content")):
-        return message  # as nearly all are
+        return message  # the common case
     if "role" not in message and "from" in message:
         message = {"role": message.pop("from"), "content": message.pop("value", None), **message}
     role, content = message.get("role"), message.get("content")
@@ -89,7 +89,7 @@ def _message(given: Any) -> Row:
 
 
 def _tool_call(call: Any) -> Row:
-    """OpenAI writes the arguments as JSON text, which a chat template would put in quotes a second time."""
+    """Returns the call with its arguments decoded. OpenAI stores them as JSON text, which a template would quote."""
     if isinstance(call, dict) and "function" not in call:
         call = {"type": "function", "function": call}
     function = call["function"] if isinstance(call, dict) else None

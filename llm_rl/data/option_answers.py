@@ -1,4 +1,4 @@
-"""Which option a row's answer means. It may be a letter, the option's text, or its place counted from 0 or from 1."""
+"""Finding which option a row's answer means. It may be a letter, the option's text, or an index from 0 or from 1."""
 
 import re
 from collections import Counter
@@ -14,6 +14,7 @@ from llm_rl.errors import InputError
 from reward_models import grade
 
 Kind = AnswerKind | Literal["label"]
+"""A way to read an answer. "label" is the option's letter, or the number that the file gives it."""
 
 _KINDS: tuple[Kind, ...] = ("label", "text", "index_from_0", "index_from_1")
 _LABEL = re.compile(
@@ -28,6 +29,7 @@ _NEARLY_ALL = 0.9
 
 
 def is_letter(value: Any) -> bool:
+    """Whether the value is just an option's letter, as in "B", "(b)" or "The answer is B"."""
     label = _LABEL.fullmatch(value.strip()) if isinstance(value, str) else None
     return label is not None and label[1].isalpha()
 
@@ -38,9 +40,9 @@ def ways_to_read(answer: Any, options: Options) -> set[Kind]:
 
 
 def chosen_options(answer: Any, gold: str | None, options: Options, kind: Kind) -> list[int]:
-    """Returns the places of the options that the answer names. `gold` is the bare answer in it, if it has one.
+    """Returns the indices of the options that `answer` names. `gold` is the bare answer extracted from it, if any.
 
-    Where `kind` does not fit, it is taken for a letter, for an option's text, or for its value in another spelling.
+    If it cannot be read as `kind`, it is tried as a letter, as an option's text, and then as an equal value.
     """
     if (places := _places(answer, options, kind)) or (kind.startswith("index") and _INDEX.fullmatch(str(answer))):
         return places
@@ -52,9 +54,9 @@ def chosen_options(answer: Any, gold: str | None, options: Options, kind: Kind) 
 
 
 def answer_kind(rows: Iterable[tuple[Any, Options]], source: str, column: str) -> Kind:
-    """Takes rows' answers with their options, and returns the way of reading them that fits most.
+    """Takes rows' answers with their options, and returns the way of reading them that fits the most rows.
 
-    Raises an `InputError` if two fit equally and choose different options.
+    Raises InputError if two ways fit equally well and choose different options.
     """
     fits: Counter[Kind] = Counter()
     conflicts: dict[tuple[Kind, Kind], Any] = {}
@@ -81,13 +83,14 @@ def answer_kind(rows: Iterable[tuple[Any, Options]], source: str, column: str) -
 
 
 def _best_fitting(fits: Counter[Kind], count: int) -> list[Kind]:
-    # Some answers that are values will look like places by chance.
+    # Some numeric answers look like indices by chance, so an index reading must fit nearly all rows.
     plausible = [kind for kind in _KINDS if fits[kind] >= (_NEARLY_ALL * count if kind.startswith("index") else 1)]
     best = [kind for kind in plausible if fits[kind] == max(fits[other] for other in plausible)]
     return ["label"] if "label" in best else best
 
 
 def _places(answer: Any, options: Options, kind: Kind) -> list[int]:
+    """Returns the indices of the options that the answer names when it is read as `kind`. It may name several."""
     if (place := _place(answer, options, kind)) is not None:
         return [place]
     answers = decoded(answer)
@@ -119,5 +122,5 @@ def _place(answer: Any, options: Options, kind: Kind) -> int | None:
 
 
 def _loosely(text: str) -> str:
-    """Without letter case, spaces, dollar signs around it, a full stop, or the .0 of a whole number."""
+    """Returns the text in lower case, without spaces, surrounding dollar signs, a full stop or a trailing .0."""
     return "".join(text.casefold().split()).removesuffix(".").strip("$").removesuffix(".0")

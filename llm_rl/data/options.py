@@ -14,7 +14,7 @@ from llm_rl.records import Row
 _ONE_COLUMN = ("options", "choices", "answer_choices", "answer_options", "endings", "question.choices")
 _SERIES = re.compile(r"(option|choice|answer|ending|op|sol|)_?([a-z]|\d\d?)")
 _WRONG_ANSWERS = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)s?_?\d?")
-# Line starts come first, since a letter with a full stop can also end a sentence within an option.
+# Marks at the start of a line are tried first, since a letter with a full stop can also end a sentence.
 _MARKS = [
     re.compile(rf"{before}{mark}")
     for before in (r"(?m:^) {0,8}", r"(?<![^\s,;{])")
@@ -22,42 +22,47 @@ _MARKS = [
 ]
 _NUMBER_MARK = re.compile(r"(?<!\S)\(?(\d\d?)[).] ")
 _KEY_PREFIX = re.compile(r"^(?:option|choice)[ _]?", re.IGNORECASE)
-# Prices and inches, as in $5|$10 and 5", 6", open no maths and no quote.
+# Matches quoted text and $maths$, but not prices or inches, as in $5|$10 and 5", 6".
 _QUOTED = re.compile(r'(?<!\w)(?:"[^"]*+"|\$(?!\s)[^$]++(?<!\s)\$(?!\d))')
 _CUT_OFF_LIST = re.compile(r"""[\[{]\s*+['"\[{]""")
-# As in the ratio "a:b", or where "(a) only" and "(a) and (b)" refer to the question's statements.
+# Here a leading letter is part of the option: the ratio "a:b", or "(a) only" and "(a) and (b)" about statements.
 _STARTS_WITH_OWN_LETTER = re.compile(r"[A-Za-z](?::[A-Za-z])+$|\(?[A-Za-z]\) ?(?:only\b|(?:and|or|&|,) \(?[A-Za-z]\b)")
 _UNREADABLE = "options that are not 2 to 26 texts"
 
 
 @dataclass(frozen=True)
 class Options:
+    """One problem's options, such as `Options(texts=["12", "15"], labels=["A", "B"])`."""
+
     texts: list[str]
     labels: list[str]
-    """What the file calls each, in upper case: its letter, or a number."""
+    """The file's own label for each option: an upper-case letter or a number."""
 
     def lines(self) -> str:
+        """Returns the options as the prompt shows them: "A. 12", "B. 15" and so on, one on each line."""
         return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
 
     def places_in(self, question: str) -> list[int] | None:
-        """Returns each option's place among those that the question lists, or None if it does not list them."""
+        """Returns each option's index among those that the question already lists, or None if it lists none."""
         if len(shown := split_lettered(question)) < len(self.texts):
             return None
         texts, listed = [_squeezed(text) for text in self.texts], [_squeezed(text) for text in shown]
         if "".join(texts).upper() == LETTERS[: len(texts)] or all(map(_starts_with, shown, self.texts)):
             return list(range(len(texts)))
-        last = len(texts) - 1  # more of the question may follow it
+        last = len(texts) - 1  # the rest of the question may follow the last option
         places = [listed.index(text) if text in listed else last if text in listed[last] else -1 for text in texts]
         return places if sorted(places) == list(range(len(texts))) else None
 
 
 @dataclass(frozen=True)
 class OptionColumns:
+    """The columns that hold the options. In the form "right answer first", the other columns are wrong answers."""
+
     names: tuple[str, ...]
     form: Literal["one column", "a column each", "right answer first"]
 
     def read(self, row: Row) -> Options | None:
-        """Returns None for a row without options."""
+        """Returns the row's options, or None if it has none. Raises `Unusable` if they cannot be read."""
         values = [value_at(row, name) for name in self.names]
         if self.form == "one column":
             return _from_cell(values[0])
@@ -65,13 +70,13 @@ class OptionColumns:
             return _options(values)
         wrong = [decoded(value) if len(values) == 2 else value for value in values[1:]]
         if len(values) == 2 and isinstance(wrong[0], str) and canonical(self.names[1]).endswith("s"):
-            wrong = [_separated(wrong[0], ("|", ";"))]  # a comma may be part of a single one
+            wrong = [_separated(wrong[0], ("|", ";"))]  # not at commas, which one wrong answer may contain
         wrong = [text for value in wrong for text in (value if isinstance(value, list) else [value])]
         if not (wrong := [text for text in wrong if not is_empty(text)]):
             return None
         if is_empty(values[0]):
             raise Unusable("wrong answers but no right one")
-        # The order is the same on every run, and does not depend on which option is right.
+        # Shuffle by hash, so that the order is the same on every run and does not depend on which option is right.
         seed = sorted(map(ascii, texts := [values[0], *wrong]))
         return _options(sorted(texts, key=lambda text: hashlib.sha256(f"{text!a}{seed}".encode()).digest()))
 
@@ -96,7 +101,7 @@ def option_columns(names: Sequence[str], answer: str | None) -> list[OptionColum
 
 
 def split_lettered(text: str) -> list[str]:
-    """Returns what follows the marks A, B, C and so on in a text such as "Which? (A) 1 (B) 2", or an empty list."""
+    """Returns ["1", "2"] for "Which? (A) 1 (B) 2", and an empty list for a text without lettered options."""
     best: list[re.Match[str]] = []
     for pattern in _MARKS:
         marks: list[re.Match[str]] = []
@@ -118,6 +123,7 @@ def without_mark(text: str, letter: str) -> str | None:
 
 
 def _from_cell(cell: Any) -> Options | None:
+    """Returns the options in one cell, which may be a text, a list or a mapping."""
     value = decoded(cell)
     if is_empty(value):
         return None
@@ -163,6 +169,7 @@ def _separated(text: str, separators: Sequence[str]) -> list[str]:
 
 
 def _options(values: list[Any], labels: Any = None) -> Options | None:
+    """Returns the values as options, without trailing empty ones, and without letters that they all start with."""
     count = max((number for number, value in enumerate(values, start=1) if not is_empty(value)), default=0)
     if not count:
         return None
@@ -187,6 +194,6 @@ def _squeezed(text: str) -> str:
 
 
 def _starts_with(shown: str, option: str) -> bool:
-    """In whole words and numbers, so that 1 is not found in 21. LaTeX may be around it, and a unit may follow."""
+    """Compares whole words and numbers, so that 1 is not found in 21. Allows LaTeX around it and a unit after it."""
     words, own = (re.findall(r"\d+|[^\W\d]+", re.sub(r"\\[a-zA-Z]+", " ", text)) for text in (shown, option))
     return _squeezed(option) in _squeezed(shown) and words[: len(own)] == own

@@ -38,37 +38,45 @@ _ENTRY = np.dtype([(name, "u8") for name in ("row", "key", "question", "whole", 
 
 @dataclass(frozen=True)
 class Problems:
+    """The usable rows of one source. `problems[i]` is a `Prompt`, without token ids."""
+
     table: Table
     reader: RowReader
     entries: np.ndarray
-    """For each problem: its `row` in the table; the `key` of its problem, of its `question` and of its `whole` prompt
-    (see repeats.py); its text's `size` in bytes; whether it `has_gold`; and whether its text `is_templated` already."""
+    """A structured array with one record for each problem. The fields are:
+
+    - `row`: its index in the table.
+    - `key`, `question`, `whole`: hashes of the problem, of the question, and of the whole prompt (see repeats.py).
+    - `size`: a bound on the bytes of its text.
+    - `has_gold`, `is_templated`: whether it has a gold answer, and has already been through a chat template.
+    """
     digest: str
-    """Of the rows, not of where the file lies; and not of token ids, because some templates write today's date."""
+    """A hash of the rows. It ignores the file's path, and token ids, because some templates write today's date."""
     shapes: list[Prompt] = field(default_factory=list)
-    """One prompt for each sequence of roles, with and without a prefill."""
+    """One example prompt for each sequence of roles, with and without a prefill."""
     dropped: dict[str, list[int]] = field(default_factory=dict)
-    """Row numbers by reason."""
+    """The numbers of the rows that were dropped, by reason."""
     extras: dict[str, int] = field(default_factory=dict)
     """How many rows had each of `Reading.extras`."""
     hidden_replies: int = 0
+    """How many rows end with a reference reply."""
     lost_backslashes: list[int] = field(default_factory=list)
-    """The numbers of the rows whose prompts have lost some."""
+    """The numbers of the rows whose prompts have lost LaTeX backslashes."""
     restores_backslashes: bool = True
     unused_columns: tuple[str, ...] = ()
     weight: float | None = None
     rewards: tuple[str, ...] | None = None
-    """The names of those that apply to it, or None for all."""
+    """The names of the rewards that apply to this source, or None for all."""
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, index: int) -> Prompt:
-        """Without token ids."""
+        """Returns the prompt, without token ids."""
         entry = self.entries[index]
         row, number = self.table[int(entry["row"])], int(entry["row"]) + 1
         reading = self.reader.read(row, number)
-        if self.restores_backslashes:  # only now, so that the problem keeps the key that stored runs know it by
+        if self.restores_backslashes:  # not in `scan`, because that would change the keys that stored runs hold
             reading.content = prompt_with_backslashes(reading.content)
             reading.prefill = with_backslashes(reading.prefill)
         return Prompt(
@@ -88,19 +96,22 @@ class Problems:
         return (self[index] for index in range(len(self)))
 
     def select(self, which: np.ndarray) -> "Problems":
+        """Returns only the problems that a mask or an array of indices picks."""
         return replace(self, entries=self.entries[which])
 
     def drop(self, indices: Sequence[int], reason: str) -> "Problems":
+        """Returns the problems without those at `indices`, and records `reason` for the report."""
         if not indices:
             return self
         numbers = sorted(int(row) + 1 for row in self.entries["row"][list(indices)])
         return replace(self, entries=np.delete(self.entries, indices), dropped=self.dropped | {reason: numbers})
 
     def rows_without_gold(self) -> list[int]:
+        """Returns their row numbers, counted from 1."""
         return (self.entries["row"][self.entries["has_gold"] == 0] + 1).tolist()
 
     def report(self, read_by_rewards: Collection[str] = ()) -> None:
-        """Tells what became of the rows and columns, and refuses a source with nothing left."""
+        """Logs which rows were dropped and which columns are unused. Raises InputError if no row is left."""
         name = self.table.name
         reasons = "; ".join(f"{len(numbers)} with {why}: {name_rows(numbers)}" for why, numbers in self.dropped.items())
         if not len(self):
@@ -144,14 +155,14 @@ def load_problems(
     needs_gold: bool | None,
     keeps_all: bool = False,
 ) -> Problems:
-    """Opens the source and checks its rows. `key` is as for `open_table`, and the rest as for `scan`."""
+    """Opens the source and returns its usable rows. See `open_table` and `scan` for the arguments."""
     layout = Layout(**{name: getattr(source, name) or getattr(config, name) for name in Layout.model_fields})
     if is_gym(source):
         layout, read_gold = gym_layout(layout), gym_gold
     chosen = [canonical(column) for column in (layout.prompt_column, layout.answer_column) if column]
     table = open_table(source, key, default_split, [*PROMPT_NAMES, *ANSWER_NAMES, *chosen])
     problems = scan(table, layout, read_gold, needs_gold, keeps_all)
-    if is_gym(source):  # its other column is for the reward
+    if is_gym(source):  # its extra column is read by the reward
         problems = replace(problems, unused_columns=())
     return replace(problems, weight=source.weight, rewards=tuple(source.rewards) if source.rewards else None)
 
@@ -159,7 +170,11 @@ def load_problems(
 def scan(
     table: Table, layout: Layout, read_gold: GoldReader, needs_gold: bool | None, keeps_all: bool = False
 ) -> Problems:
-    """With `needs_gold` None, gold answers are required if the table has a column for them, unless it `keeps_all`."""
+    """Checks every row of the table, and returns the usable ones.
+
+    With `needs_gold` True, the table must have an answer column. With True or None, rows with no usable answer in that
+    column are dropped, unless `keeps_all` is set. With False, answers are optional.
+    """
     if not len(table):
         raise InputError(f"{table.name} has no rows. It needs at least one prompt.")
     sample = [table[index] for index in range(0, len(table), max(1, len(table) // _SAMPLE_ROWS))]
@@ -215,6 +230,7 @@ def scan(
 
 
 def name_rows(numbers: list[int]) -> str:
+    """Returns "row 3" or "rows 3, 8, ...", for a message."""
     listed = ", ".join(map(str, numbers[:_NAMED_ROWS])) + (", ..." if len(numbers) > _NAMED_ROWS else "")
     return f"row {listed}" if len(numbers) == 1 else f"rows {listed}"
 
@@ -230,6 +246,6 @@ def _size(reading: Reading) -> int:
             size += len(message["content"].encode())
             if len(message) > 2:  # such as tool calls and reasoning
                 structures += [value for key, value in message.items() if value and key not in ("role", "content")]
-    if structures or reading.tools:  # a template may indent them, and explain their use
+    if structures or reading.tools:  # a template may indent them and add instructions for using them
         size += len(json.dumps([structures, reading.tools], indent=4, default=str)) + _TOOL_INSTRUCTION_BYTES
     return size

@@ -25,6 +25,8 @@ _SLACK_TOKENS = 8
 
 @dataclass(frozen=True)
 class Renderer:
+    """Tokenises prompts: with the model's chat template if there is one and it is switched on, else as plain text."""
+
     config: DataConfig
     tokenizer: Any
 
@@ -45,7 +47,7 @@ class Renderer:
         return tokenised
 
     def within(self, problems: Problems, max_tokens: int) -> tuple[Problems, int]:
-        """The problems that fit, and a bound on their lengths.
+        """Returns the problems whose prompts fit in `max_tokens`, and an upper bound on their lengths.
 
         A token covers at least one byte, so only the longest texts of a large dataset have to be tokenised.
         """
@@ -81,7 +83,7 @@ class Renderer:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not texts:
             return []
-        # A chat template writes every special token itself, and plain text may spell out the BOS token.
+        # A chat template writes every special token itself. Plain text may include a BOS token, which is then doubled.
         rows = self.tokenizer(texts, add_special_tokens=not self._chat, verbose=False)["input_ids"]
         twice = [self.tokenizer.bos_token_id] * 2
         return [ids[1:] if ids[:2] == twice else ids for ids in rows]
@@ -99,6 +101,7 @@ class Renderer:
         return False
 
     def _plain(self, prompt: Prompt) -> str:
+        """Returns the prompt's text for a model with no chat template."""
         messages = with_system_prompt(prompt.content, self.config.system_prompt)
         roles = [message["role"] for message in as_messages(prompt.content)]
         is_text = isinstance(prompt.content, str) or roles == ["system", "user"]
@@ -111,7 +114,7 @@ class Renderer:
 
 
 def _without_templated(problems: Problems, chat: ChatText) -> Problems:
-    """Refuses a source whose texts have been through a chat template. A few such rows among others are dropped."""
+    """Drops prompts that have already been through a chat template. Raises InputError if most of them have."""
     templated = np.flatnonzero(problems.entries["is_templated"]).tolist()
     if len(templated) > len(problems) / 2 or (not templated and any(map(chat.is_applied_to, problems.shapes))):
         raise InputError(
@@ -127,7 +130,8 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 
 
 def _blank(content: str | Messages) -> str | Messages:
+    """Returns the content with minimal texts, for measuring how many tokens the template adds."""
     if looks_templated(content):
-        blank = "<|user|>"  # still a text that needs no template
+        blank = "<|user|>"  # so that `looks_templated` stays true
         return blank if isinstance(content, str) else [message | {"content": blank} for message in content]
     return "." if isinstance(content, str) else [message | {"content": "."} for message in content]

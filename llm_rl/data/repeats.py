@@ -1,4 +1,4 @@
-"""When two prompts count as the same problem."""
+"""Hash keys that decide when two prompts count as the same problem. Run folders store them, so they must not change."""
 
 import hashlib
 import json
@@ -9,14 +9,17 @@ from llm_rl.records import Messages, Row
 
 
 def repeat_key(content: str | Messages) -> int:
-    """The same for prompts that differ only in white space or system prompt. Run folders store it."""
+    """Returns a hash of the question. It ignores differences in white space, and system prompts."""
     if isinstance(content, str):
         return _key(content)
     return _key(" ".join([message["content"] for message in content if message["role"] != "system"]))
 
 
 def whole_key(question: int, content: str | Messages, tools: list[Row] | None, prefill: str) -> int:
-    """Returns `question`, the prompt's `repeat_key`, joined with all else that the model sees. Run folders store it."""
+    """Returns a hash of all that the model sees. `question` is the prompt's `repeat_key`.
+
+    For a prompt with no system prompt, tools, tool calls or prefill, the two keys are equal.
+    """
     if not (tools or prefill) and (isinstance(content, str) or len(content) == 1):
         return question
     messages = () if isinstance(content, str) else content
@@ -28,10 +31,11 @@ def whole_key(question: int, content: str | Messages, tools: list[Row] | None, p
 
 
 def problem_keys(questions: np.ndarray, wholes: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """Takes each row's `repeat_key`, `whole_key` and a hash of its answer, or 0. Returns the key of its problem.
+    """Takes each row's `repeat_key`, `whole_key` and answer hash (0 for no answer). Returns each row's problem key.
 
-    A system prompt usually sets only the style, and then the question is the problem. But where one question has
-    several answers, or none that could be compared, its system prompt may hold the facts, and so counts too.
+    A system prompt usually sets only the style, so the problem key is normally the `repeat_key`. But if rows with the
+    same question have different answers, or none, their system prompts may hold the facts. Those rows get their
+    `whole_key`.
     """
     if np.array_equal(questions, wholes):
         return questions

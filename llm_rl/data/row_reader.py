@@ -1,4 +1,4 @@
-"""Putting a row's parts together as one problem."""
+"""Building one problem from the columns of a row."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from llm_rl.config.schema import LastReply, Layout
-from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_text, value_at
+from llm_rl.data.cells import Unusable, canonical, decoded, is_empty, is_missing_as_text, is_text, value_at
 from llm_rl.data.columns import PLACEHOLDER, Columns, GoldReader, placeholders, plain_text, question_in
 from llm_rl.data.last_reply import common_prefill, kind_of_replies, kind_of_reply
 from llm_rl.data.messages import is_conversation, read_history, read_messages, read_tools
@@ -19,6 +19,9 @@ from llm_rl.data.templated import looks_templated
 from llm_rl.errors import InputError
 from llm_rl.records import Messages, Row
 from reward_models.functions import as_messages
+
+MISSING_AS_TEXT = "'nan' or 'None' taken for an empty cell"
+"""One of `Reading.extras`."""
 
 _TRANSCRIPT_NAMES = ("messages", "conversations", "conversation")
 _LIST_OF_TEXTS = re.compile(r"""\[['"]""")
@@ -31,26 +34,35 @@ _SHORTEST_QUOTE = 20  # a shorter text may occur in the question by chance
 
 @dataclass(slots=True)
 class Reading:
+    """The problem in one row. `content`, `answer`, `tools`, `prefill` and `was_text` are as in `Prompt`."""
+
     content: str | Messages
     answer: str | None = None
     tools: list[Row] | None = None
     prefill: str = ""
     was_text: bool = True
     hides_a_reply: bool = False
+    """Whether the row ends with a reference reply, which was removed."""
     extras: tuple[str, ...] = ()
-    """What it took beyond the prompt's and the answer's own values, in words for a message. Stored runs hold them."""
+    """What was read besides a plain prompt and answer. Each completes "rows were read with ...".
+
+    They are part of a run's identity, so rewording one stops stored runs from resuming.
+    """
 
 
 @dataclass(frozen=True)
 class RowReader:
+    """Reads the rows of one source. Build it with `RowReader.of`."""
+
     source: str
     columns: Columns
     read_gold: GoldReader
     answer_kind: Kind | None = None
     """How answers name their options. None if that is unclear and no reward needs to know."""
     last_reply: LastReply | None = None
-    """None where each row must show it."""
+    """What a final assistant message is. If None, that is decided row by row."""
     known_prefill: str | None = None
+    """A final assistant message with this text is always a prefill."""
 
     @classmethod
     def of(
@@ -62,7 +74,7 @@ class RowReader:
         read_gold: GoldReader,
         needs_gold: bool | None,
     ) -> "RowReader":
-        """Settles what the layout leaves open and one row cannot tell."""
+        """Returns a reader for the table. Where `layout` does not say, it infers `answer_kind` and `last_reply`."""
         reader = cls(table.name, columns, read_gold, layout.answer_kind, layout.last_reply)
         if columns.options and columns.options.form == "right answer first":
             reader = replace(reader, answer_kind="text")
@@ -82,7 +94,7 @@ class RowReader:
         return reader
 
     def read(self, row: Row, number: int) -> Reading:
-        """`number` is the row's, for messages. Raises `Unusable` for a row that holds no problem."""
+        """Returns the row's problem, or raises `Unusable`. `number` is the row's number, for messages."""
         columns, reading = self.columns, Reading("")
         if columns.prompt:
             self._read_prompt(reading, value_at(row, columns.prompt))
@@ -115,6 +127,7 @@ class RowReader:
         reading.answer = self.read_gold(value)
 
     def _complete_conversation(self, reading: Reading, messages: Messages, row: Row, number: int) -> None:
+        """Builds the last user message in place, and removes a final reply or makes it the prefill."""
         replies = []
         while messages and messages[-1]["role"] == "assistant":
             replies.append(messages.pop())
@@ -166,7 +179,7 @@ class RowReader:
         return text
 
     def _with_options(self, reading: Reading, row: Row, text: str, options: Options) -> str:
-        """Returns the question with its options, and makes the right one's letter the answer."""
+        """Returns the question with its options, and sets the answer to the right option's letter."""
         assert self.columns.options
         in_template = self.columns.options.names[0] in placeholders(self.columns.template)
         listed = None if in_template else options.places_in(text)
@@ -179,7 +192,7 @@ class RowReader:
         return text if listed or in_template else f"{text.rstrip()}\n{options.lines()}"
 
     def _add_surroundings(self, reading: Reading, row: Row) -> None:
-        """Adds the earlier turns, the system prompt, the tools and the prefill that columns of their own hold."""
+        """Adds the earlier turns, system prompt, tools and prefill from their own columns."""
         columns = self.columns
         if history := self._earlier_turns(reading, row):
             messages = as_messages(reading.content)
@@ -191,15 +204,15 @@ class RowReader:
         if system := _new_text(reading, row, columns.system, own or ""):
             text = "\n\n".join(filter(None, [system, own]))
             reading.content = [{"role": "system", "content": text}, *messages[own is not None :]]
-        if not is_empty(tools := decoded(value_at(row, columns.tools))):
+        if not is_empty(tools := decoded(_optional_value(reading, row, columns.tools))):
             reading.tools = read_tools(tools)
             reading.extras += ("tools",)
         if (prefill := _new_text(reading, row, columns.prefill, "")) and prefill != reading.prefill:
             reading.prefill += prefill
 
     def _earlier_turns(self, reading: Reading, row: Row) -> Messages:
-        """A log may end with the row's own question and its reply, which would show the model the answer."""
-        if is_empty(history := decoded(value_at(row, self.columns.history))):
+        """Returns the history. If it ends with the row's own question, that and its reply are left out."""
+        if is_empty(history := decoded(_optional_value(reading, row, self.columns.history))):
             return []
         turns = read_history(history)
         last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
@@ -227,9 +240,17 @@ class RowReader:
         return Unusable(f"no text or messages in '{place}' (see data.prompt_column)")
 
 
+def _optional_value(reading: Reading, row: Row, column: str | None) -> Any:
+    """Returns the value of a column that a row may leave empty, or None if it was saved as "nan" or the like."""
+    if is_missing_as_text(value := value_at(row, column)):
+        reading.extras += (MISSING_AS_TEXT,)
+        return None
+    return value
+
+
 def _new_text(reading: Reading, row: Row, column: str | None, known: str) -> str:
-    """Returns the column's text, unless `known` has it already."""
-    if column is None or is_empty(value := value_at(row, column)):
+    """Returns the column's text, or "" if it is empty or `known` already contains it."""
+    if column is None or is_empty(value := _optional_value(reading, row, column)):
         return ""
     text = plain_text(value)
     if text.strip() == known.strip() or (len(text) >= _SHORTEST_QUOTE and text.strip() in known):
@@ -239,7 +260,7 @@ def _new_text(reading: Reading, row: Row, column: str | None, known: str) -> str
 
 
 def _was_plain(value: Any, messages: Messages) -> bool:
-    """Whether a conversation needed no more than JSON's decoding and its text parts joined."""
+    """Whether reading the conversation took nothing more than decoding JSON and joining text parts."""
     if isinstance(value, str) and not value.startswith('[{"') and not value.startswith("[{ "):
         return False
     if not isinstance(given := decoded(value), list) or not all(isinstance(old, dict) for old in given):

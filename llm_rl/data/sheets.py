@@ -18,7 +18,7 @@ HEADER_SEARCH_ROWS = 20
 TOTALS = "a spreadsheet's totals"
 
 _LONGEST_NAME = 50
-# One number, since "Mean 2,4,6" is a problem.
+# A summary row has at most one number after its label. "Mean 2,4,6" is a real question.
 _COUNT = r"[\s:.=(]*+(?:\d++(?:[.,]\d{3})*(?:[.,]\d++)?\s*+[a-z]*+\)?)?"
 _TOTAL = re.compile(rf"(?:grand |sub-? ?)?totals?(?: (?:rows|questions|problems))?{_COUNT}", re.IGNORECASE)
 _SUMMARY = re.compile(
@@ -29,7 +29,7 @@ _ERROR_VALUE = re.compile(r"#(?:REF!|NAME\?|VALUE!|DIV/0!|N/A|NULL!|NUM!|SPILL!|
 
 
 def header_rank(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, int]:
-    """Returns how many known names, and how many names at all, a row has. The header is the row that ranks highest."""
+    """Returns how many `expected` names, and how many names in all, a row has. The highest-ranking is the header."""
     texts = [str(cell) for cell in cells]
     if any(len(text) >= _LONGEST_NAME or text.strip()[:1].isdigit() for text in texts):
         known = {canonical(text) for text in texts} & set(expected)
@@ -38,15 +38,17 @@ def header_rank(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, i
 
 
 def is_answer_column(name: str, expected: Collection[str]) -> bool:
+    """Whether `name` is among the `expected` column names, and is not one for a prompt or a completion."""
     return canonical(name) in {*expected} - {*PROMPT_NAMES, "completion"}
 
 
 def named_rows(
     records: Iterable[tuple[str, Sequence[Any]]], name: str, expected: Collection[str], overflow_fix: str
 ) -> Iterator[tuple[str, Row]]:
-    """Takes the header and the rows below it, each as its place and its cells. Yields each row's place and values.
+    """Takes the header and the rows below it, each as a location for messages and a list of cells.
 
-    `overflow_fix` is the advice for a row that is wider than the header.
+    Yields each row's location and its values by column. `overflow_fix` is the advice for a row that is wider than the
+    header.
     """
     records = iter(records)
     header = [str(cell).strip() for cell in next(records, ("", []))[1]]
@@ -68,7 +70,7 @@ def named_rows(
 
 
 def restore_numbers(rows: list[Row]) -> None:
-    """Makes numbers of a column's texts where each reads back exactly as written, so that 025 and 1e3 stay text."""
+    """Converts a column's texts to numbers in place, if all would print back the same. So 025 and 1e3 stay text."""
     kinds: tuple[Any, ...] = (int, float)
     for column in rows[0] if rows else ():
         for kind in kinds:
@@ -84,7 +86,7 @@ def check_sheet_row(row: Row, prompt_column: str | None, rows_after: int) -> Non
     prompt = str(row.get(prompt_column or "") or "")
     if _ERROR_VALUE.fullmatch(prompt):
         raise Unusable("a formula's error as the prompt")
-    # The word may be in another column, with a count or nothing where the prompts are.
+    # If the prompt cell is empty or just a number, a label such as "Total" may be in another column.
     labels = [cell for cell in row.values() if isinstance(cell, str)] if not prompt.strip("0123456789.,") else [prompt]
     if any(_TOTAL.fullmatch(text) or (rows_after < _SUMMARY_ROWS and _SUMMARY.fullmatch(text)) for text in labels):
         raise Unusable(TOTALS)
@@ -104,5 +106,5 @@ def _check_header(header: list[str], name: str, expected: Collection[str]) -> No
 
 
 def _stripped(cell: str) -> str:
-    r"""A form feed at the start may be all that is left of \frac's backslash."""
+    r"""Strips the cell. It restores backslashes first, because a leading form feed may be the `\f` of `\frac`."""
     return (with_backslashes(cell) if cell[:1] in ("\f", "\t", "\v") else cell).strip()

@@ -1,13 +1,17 @@
-"""Opening a data source as a table of rows."""
+"""Opening a data source as a table of rows.
+
+A new text format needs only an entry in `_TEXT_READERS`, and its suffix in `_KINDS`. A binary format or a built-in
+generator gets a branch in `open_table`, as .xlsx and arithmetic have.
+"""
 
 import gzip
 import hashlib
 import re
 import sys
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from llm_rl.config.schema import Source
 from llm_rl.data.arithmetic import SPLITS, arithmetic_rows
@@ -18,7 +22,14 @@ from llm_rl.data.xlsx_files import xlsx_rows
 from llm_rl.errors import InputError, briefly
 from llm_rl.records import Row
 
-_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+# By suffix. Each takes the open file, its name for messages, and likely column names. It returns the rows.
+_TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], list[Row]]] = {
+    ".jsonl": lambda file, name, _: json_lines_rows(file, name),
+    ".ndjson": lambda file, name, _: json_lines_rows(file, name),
+    ".json": lambda file, name, _: json_rows(file.read(), name),
+    ".csv": lambda file, name, expected: csv_rows(file.read(), name, expected),
+    ".tsv": lambda file, name, expected: csv_rows(file.read(), name, expected),
+}
 _KINDS = "a .jsonl, .json, .csv, .tsv, .xlsx or .parquet file"
 
 _BENCHMARKS = {
@@ -30,7 +41,10 @@ _BENCHMARKS = {
 
 
 class Table:
-    """Rows by number. A `datasets.Dataset` stays on the disk, however large it is."""
+    """A source's rows, from a list of dictionaries or a `datasets.Dataset`. A Dataset stays on the disk.
+
+    `name` is for messages. `is_sheet` marks a spreadsheet, whose totals rows are to be dropped.
+    """
 
     def __init__(self, name: str, rows: Any, is_sheet: bool = False) -> None:
         self.name = name
@@ -60,7 +74,11 @@ class Table:
 
 
 def open_table(source: Source, key: str, default_split: str, expected: Collection[str] = ()) -> Table:
-    """`key` is the user's name for the source, for messages. `expected` helps to find a spreadsheet's header."""
+    """Returns the rows of a file, a folder, a hub dataset or a built-in generator.
+
+    `key` is the setting that names the source, such as "data.train", for messages. `expected` holds likely column
+    names, which help to find a spreadsheet's header.
+    """
     if is_gym(source) or source.options:
         return Table(*gym_rows(source, key, source.split or default_split))
     if (known := benchmark_named(source.name)) and not Path(source.name).exists():
@@ -78,12 +96,12 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
             rows = xlsx_rows(path, source.split, default_split, expected)
             return Table(f"{source.name} {source.split or ''}".strip(), rows, is_sheet=True)
         if source.config or source.split:
-            raise InputError(f"The file {path} has no configs or splits. Give {key} the path alone.")
-        if suffix in _TEXT_SUFFIXES:
+            raise InputError(f"The file {path} has no configs or splits. Set {key} to just the path.")
+        if suffix in _TEXT_READERS:
             return Table(source.name, _text_rows(path, suffix, expected), is_sheet=suffix in (".csv", ".tsv"))
         if suffix != ".parquet":
-            raise InputError(f"Cannot read {path}. Save it as {_KINDS}, and give {key} that.")
-    elif not path.exists() and (suffix in (*_TEXT_SUFFIXES, ".xlsx", ".parquet") or source.name[0] in "./"):
+            raise InputError(f"Cannot read {path}. Save it as {_KINDS}, and set {key} to that file.")
+    elif not path.exists() and (suffix in (*_TEXT_READERS, ".xlsx", ".parquet") or source.name[0] in "./"):
         raise InputError(f"There is no file {path.absolute()}. Correct {key}; a relative path starts at {Path.cwd()}.")
     try:
         return Table(" ".join(filter(None, (source.name, source.config, source.split))), _dataset(source, split))
@@ -96,18 +114,16 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
 
 
 def benchmark_named(name: str) -> Source | None:
-    """MATH-500 and aime24 are names too."""
+    """Returns the hub source of a well-known benchmark, or None. Accepts spellings such as MATH-500 and aime24."""
     return _BENCHMARKS.get(re.sub(r"^aime(?=\d\d$)", "aime20", re.sub(r"[-_ ]", "", name.lower())))
 
 
 def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:
-    """Not through `datasets`, whose type inference fails on mixed answers and turns 025 into 25."""
+    """Does not use `datasets`, whose type inference fails on answers of mixed types and turns 025 into 25."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            if suffix in (".csv", ".tsv"):
-                return csv_rows(file.read(), str(path), expected)
-            return json_rows(file.read(), str(path)) if suffix == ".json" else json_lines_rows(file, str(path))
+            return _TEXT_READERS[suffix](file, str(path), expected)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
     except (zlib.error, gzip.BadGzipFile, EOFError) as error:
@@ -122,7 +138,7 @@ def _dataset(source: Source, split: str) -> Any:
 
     path = Path(source.name)
     if path.is_file():
-        # By default it converts a row group at a time, and one may hold the whole file.
+        # Without a batch size it loads a whole row group at once, and that may be the whole file.
         dataset = datasets.Dataset.from_parquet(source.name, batch_size=8192)
         pyarrow.default_memory_pool().release_unused()
         return dataset
@@ -136,6 +152,6 @@ def _dataset(source: Source, split: str) -> Any:
 
 
 def _stamp(folder: Path) -> str:
-    """Changes with any file. Left to itself, `datasets` can serve an edited folder, or a namesake, from its cache."""
+    """Returns a hash of the files' paths, sizes and times. Without it, `datasets` may serve a stale cache."""
     files = [(file, file.stat()) for file in sorted(folder.resolve().rglob("*")) if file.is_file()]
     return hashlib.sha256(repr([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Recognising text to which a chat template has been applied already."""
+"""Recognising text that has already been through a chat template."""
 
 import re
 
@@ -9,7 +9,7 @@ _TURN_MARK = (
     r"|<\|start\|>(?:system|developer|user)|<\|(?:system|user|START_OF_TURN_TOKEN)\|>|<\uff5cUser\uff5c>"
     r"|<\uff5cbegin\u2581of\u2581sentence\uff5c>|\[INST\]|\[SYSTEM_PROMPT\]"
 )
-# Only at the start, or after a token that begins the text: further on, a question may be quoting the mark.
+# A marker counts only at the start, or right after a BOS token. Further on, a question may just be quoting it.
 _TEMPLATED = re.compile(rf"\s*+(?:<[^<>\s]{{1,30}}>\s*+|\[gMASK\]){{0,3}}?(?:{_TURN_MARK})")
 
 

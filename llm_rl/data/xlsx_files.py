@@ -22,9 +22,9 @@ _LARGEST_DENOMINATOR = 1000
 
 
 def xlsx_rows(path: Path, chosen: str | None, default_split: str, expected: Collection[str]) -> list[Row]:
-    """Reads the `chosen` sheet; else the one named as `default_split`; else the only one that holds problems.
+    """Returns the rows of the `chosen` sheet, else of the sheet named `default_split`, else of the only likely one.
 
-    `expected` holds column names, in canonical form, that tell a header from a title above it.
+    `expected` holds likely column names, in canonical form. They help to tell the header from a title above it.
     """
     sheets = _sheets(path, chosen)
     if not sheets:
@@ -64,7 +64,7 @@ def _sheets(path: Path, chosen: str | None) -> dict[str, Lines]:
 
 
 def _lines(sheet: Any) -> Lines:
-    """A formula gives the value that was saved with it. Dates and times stay objects, which no answer is read from."""
+    """Formulas give their saved values. Dates and times stay Python objects, so they are never taken for answers."""
     from python_calamine import CellError
 
     top, left = sheet.start or (0, 0)
@@ -106,7 +106,7 @@ def _find_header(lines: Lines, expected: Collection[str]) -> tuple[int, int]:
 
 
 def _number_text(number: float, is_answer: bool) -> str:
-    """Returns the number to Excel's precision. An answer typed as a fraction, such as 1/3, becomes that again."""
+    """Returns the number as text, to Excel's precision. An answer that was typed as 1/3 becomes "1/3" again."""
     rounded = float(f"{number:.{_EXCEL_DIGITS}g}")
     if rounded.is_integer():
         return str(int(number if abs(number) < 2**53 and number.is_integer() else Decimal(repr(rounded))))

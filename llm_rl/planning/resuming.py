@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import dataclass, field
 
+from llm_rl.data.row_reader import MISSING_AS_TEXT
 from llm_rl.data.sheets import TOTALS
 from llm_rl.errors import InputError
 from llm_rl.learner.schedule import learning_rate
@@ -41,14 +42,15 @@ def check_same_run(folder: RunFolder, plan: RunPlan) -> None:
     """Refuses a folder that holds anything but this job's run."""
     if not folder.has_work_to_lose():
         return
-    before = {"data.order": "shuffled"} | folder.identity()  # earlier releases always shuffled
-    now = plan.identity()
+    before, now = folder.identity(), plan.identity()
     if BACKSLASHES_KEY not in before:
         _check_read_as_before(folder, plan, before["the training data"] == now["the training data"])
     found = [f"{c.setting} was {c.before!r} and is now {c.after!r}" for c in differences(before, now)]
     if details := "; ".join(filter(None, [start_difference(folder, plan.model), *found])):
-        is_older = BACKSLASHES_KEY not in before and before["the training data"] != now["the training data"]
-        hint = " If nothing changed, this release reads other columns: finish the run with the one that started it."
+        old_data, new_data = before["the training data"], now["the training data"]
+        is_older = BACKSLASHES_KEY not in before and old_data != new_data
+        is_older |= MISSING_AS_TEXT in new_data and MISSING_AS_TEXT not in old_data
+        hint = " If nothing changed, this release reads the data differently: finish the run with the earlier release."
         raise InputError(
             f"{folder.path} holds another run: {details}. Set run.dir to a new folder, or undo the change to resume."
             + (hint if is_older else "")

@@ -1,4 +1,4 @@
-"""A recipe's rewards, as named and weighted functions."""
+"""Turning a recipe's rewards, or those passed from Python, into named and weighted functions."""
 
 import hashlib
 import inspect
@@ -22,21 +22,23 @@ from reward_models import FormatReward, LearnedReward, LengthPenalty, MathReward
 from reward_models.functions import load_function
 
 GivenReward = RewardFunction | Mapping[str, Any]
-"""As passed from Python: a function, or a mapping of `function` and optionally `weight` and `main`."""
+"""A reward passed from Python: a function, or a mapping with `function` and optionally `weight` and `main`."""
 
 _BUILT_IN = (FormatReward, LearnedReward, LengthPenalty, MathReward, reward_models.ReasoningGymReward, StringCheck)
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One of a run's rewards. `name` is its function's or its type's, with a number added if that is taken."""
+
     name: str
     function: RewardFunction
     weight: float
     is_marked_main: bool
     settings: dict[str, Any]
-    """Those that differ from the defaults."""
+    """Its settings that differ from the defaults."""
     code: str | None
-    """A digest of what the recipe does not say about the function."""
+    """A digest of the function, for noticing edits. None for a built-in reward that the recipe fully describes."""
 
     @property
     def is_built_in(self) -> bool:
@@ -48,16 +50,17 @@ class Reward:
 
     @property
     def stands_alone(self) -> bool:
-        """Whether it is worth training on a row that has no gold answer, for this reward's sake."""
+        """Whether this reward makes a row worth training on even if the row has no gold answer."""
         return self.weight > 0 and not (self.needs_gold or self.role.checks_form_only)
 
     def applies_to(self, prompt: Prompt) -> bool:
+        """Whether the prompt's source uses this reward, and the prompt has a gold answer if one is needed."""
         is_listed = prompt.rewards is None or self.name in prompt.rewards
         return is_listed and not (self.needs_gold and prompt.answer is None)
 
     @property
     def named_columns(self) -> set[str]:
-        """The columns that it asks for by name. A function may also pick others from its `**kwargs`."""
+        """The columns that it asks for by name. A function may also read others from its `**kwargs`."""
         if isinstance(self.function, StringCheck):
             templates = self.settings.get("input", "") + self.settings.get("reference", "{{item.answer}}")
             return {name.strip() for name in re.findall(r"item\.([^.\[}]+)", templates)}
@@ -72,21 +75,24 @@ class Reward:
 
     @property
     def reads_columns(self) -> bool:
+        """Whether it must be passed the dataset's columns, which are copied for each call."""
         return not isinstance(self.function, MathReward | FormatReward)
 
     @property
     def parses_replies(self) -> bool:
+        """Whether it separates reasoning from the answer, and so must see a <think> that the prompt opened."""
         return isinstance(self.function, MathReward | FormatReward | StringCheck | reward_models.ReasoningGymReward)
 
 
 def built_in_digest() -> str:
-    """Changes when an upgrade changes the built-in rewards."""
+    """Returns a digest of the built-in rewards' source code, which shows when an upgrade has changed them."""
     sources = sorted(Path(reward_models.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
 
 @contextmanager
 def reward_errors_as_input() -> Iterator[None]:
+    """Turns a RewardError from `reward_models` into an InputError."""
     try:
         yield
     except reward_models.RewardError as error:
@@ -94,6 +100,7 @@ def reward_errors_as_input() -> Iterator[None]:
 
 
 def build_rewards(sources: Sequence[RewardConfig | GivenReward], max_new_tokens: int) -> list[Reward]:
+    """Returns a `Reward` for each recipe entry or Python function. `max_new_tokens` is for the length reward."""
     rewards: list[Reward] = []
     for source in sources:
         if not isinstance(source, Weighted):
@@ -116,7 +123,7 @@ def build_rewards(sources: Sequence[RewardConfig | GivenReward], max_new_tokens:
 
 
 def digest_of(function: RewardFunction) -> str:
-    """Of a user's function, its code. Of a built-in one, its settings."""
+    """Returns a digest of a user's function's code, or of a built-in function's settings."""
     return code_digest(tuple(vars(function).values()) if type(function) in _BUILT_IN else function)
 
 
@@ -129,7 +136,7 @@ def _given(source: GivenReward) -> tuple[RewardFunction, RewardConfig]:
         pass
     raise InputError(
         "rewards= takes functions, such as reward_models.math_reward, or entries such as "
-        "{'function': solved, 'weight': 2, 'main': True}. Others go in the recipe."
+        "{'function': solved, 'weight': 2, 'main': True}. Put other kinds of reward in the recipe."
     )
 
 

@@ -1,4 +1,4 @@
-"""One call of a reward function, in TRL's convention or verl's: a score or a fault for each reply."""
+"""One call of a reward function, in TRL's convention or verl's. It gives a score or a fault for each reply."""
 
 import asyncio
 import inspect
@@ -23,6 +23,8 @@ MAX_SCORE = 1e15  # far larger ones overflow in the loss
 
 @dataclass
 class Score:
+    """A reward's result for one reply, with the notes (`extras`) and the metrics that it asked to have logged."""
+
     value: float | None
     """None where the reward does not apply."""
     extras: Row = field(default_factory=dict)
@@ -31,6 +33,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Fault:
+    """One call failed to score a reply. If retries fail too, it becomes a `Failure`."""
+
     message: str
     kind: type[BaseException]
     seconds: float = 0.0
@@ -41,12 +45,14 @@ Outcome = Score | Fault
 
 
 class WrongShape(RewardError):
-    """A function's result does not have one entry a completion."""
+    """A function did not return one entry for each completion."""
 
 
 class Call:
+    """One reward with its arguments for a batch of replies. `run_calls` runs it."""
+
     def __init__(self, reward: Reward, arguments: dict[str, Any], seconds: float) -> None:
-        """`arguments` are all keywords on offer but the two for logging. `seconds` limits users' own functions."""
+        """`arguments` has all keywords but `log_extra` and `log_metric`. `seconds` limits only users' functions."""
         self.reward, self.seconds = reward, seconds
         self._count = len(arguments["completions"])
         self._offered = arguments | {"log_extra": self._log_extra, "log_metric": self._log_metric}
@@ -54,10 +60,11 @@ class Call:
         self._metrics: dict[str, float] = {}
 
     def check_signature(self) -> None:
-        """Raises a `RewardError` if the function needs a keyword that is not on offer."""
+        """Raises RewardError if the function requires an argument that we do not provide."""
         self._accepted(self._verl_arguments(0) if self._takes_one_reply else self._offered)
 
     def start(self) -> list[Outcome] | Awaitable[list[Outcome]]:
+        """Calls the function. Returns an outcome for each reply, or an awaitable of them if the function is async."""
         function = self.reward.function
         if not self._takes_one_reply:
             returned = function(**self._accepted(self._offered))
@@ -67,20 +74,21 @@ class Call:
         return self._read_later(returned) if inspect.isawaitable(returned) else self._read(returned)
 
     def faults(self, error: BaseException, seconds: float) -> list[Outcome]:
-        """For a call that failed as a whole."""
+        """Returns the same fault for every reply, for a call that raised `error` after `seconds`."""
         if isinstance(error, RewardError):
             message = str(error)
         elif isinstance(error, TimedOut):
             message = f"The reward '{self.reward.name}' took over {self.seconds:g} s (run.reward_timeout_seconds)."
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            text = outcome_of(lambda: briefly(error))  # its __str__ is users' code too
+            text = outcome_of(lambda: briefly(error))  # its __str__ is the user's code too, and may raise
             message = f"The reward '{self.reward.name}' raised {type(error).__name__}: {text}"
             message += f" ({place.filename}:{place.lineno})"
         return [Fault(message, type(error), seconds)] * self._count
 
     @property
     def _takes_one_reply(self) -> bool:
+        """Whether it follows verl's convention, with one call for each reply."""
         return "solution_str" in inspect.signature(self.reward.function).parameters
 
     def _verl_arguments(self, index: int) -> dict[str, Any]:
@@ -122,7 +130,7 @@ class Call:
             for name, values in returned.items():
                 if name != "score" and isinstance(values := _as_json(values), list) and len(values) == self._count:
                     self._log_extra(name, values)
-        # These would be read as their letters or keys, or in no order.
+        # These are iterable, but would give characters, keys, or scores in no fixed order.
         is_sequence = not isinstance(entries, str | bytes | Mapping | Set)
         is_sequence = is_sequence and not isinstance(outcome_of(lambda: iter(entries)), TypeError)
         if not is_sequence or len(entries := list(entries)) != self._count:
@@ -149,7 +157,10 @@ class Call:
 
 
 def run_calls(calls: Sequence[Call]) -> list[list[Outcome]]:
-    """Async functions run together, after the others. Only a request to stop the run is raised."""
+    """Returns each call's outcomes. Async functions run concurrently, after the others.
+
+    An exception in a function becomes a `Fault`. Only a KeyboardInterrupt is raised.
+    """
     ends: list[Any] = []
     seconds: list[float] = []
     for call in calls:
@@ -182,7 +193,7 @@ async def _gathered(awaitables: list[Awaitable[Any]]) -> list[Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """A copy that can go to other ranks and into the log, whatever the function does with the original."""
+    """Returns a JSON copy, which can be sent to other ranks and logged even if the function changes the original."""
     try:
         return json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
     except (TypeError, ValueError, RecursionError):

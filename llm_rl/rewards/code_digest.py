@@ -1,4 +1,4 @@
-"""A digest of a reward function's code, by which a run notices that it was edited."""
+"""A digest of a reward function's code, so that a resumed run can notice that the function was edited."""
 
 import argparse
 import dis
@@ -21,7 +21,7 @@ _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR")
 _FILLERS = ("NOP", "NOT_TAKEN", "EXTENDED_ARG")
 _JUMPS = (*dis.hasjrel, *dis.hasjabs)
-# A class's annotations. The function that computes them holds the class's line number and its module's name.
+# These are skipped, because the function that computes a class's annotations holds its line number and module name.
 _ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _MUTATORS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear")
 
@@ -32,9 +32,9 @@ Span = tuple[tuple[int, int], tuple[int, int]]
 
 
 def code_digest(function: Any) -> str:
-    """Covers the function, the user's own helpers that it calls, and the values that they read but never change.
+    """Returns a digest of the function, the user's helpers that it calls, and the values they read but never change.
 
-    Comments, docstrings and layout do not count, nor do installed libraries, nor paths, since a project may move.
+    It ignores comments, docstrings, layout and installed libraries. It also ignores paths, because a project may move.
     """
     walk = _Walk()
     constants = list(walk.constants("", function))
@@ -43,16 +43,19 @@ def code_digest(function: Any) -> str:
 
 
 class _Walk:
+    """A walk through everything that a function refers to."""
+
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
         self.state: set[str] = set()
         """Variables that the code itself changes, such as a counter or a cache."""
 
     def constants(self, name: str, value: Any) -> Iterator[Member]:
+        """Yields every constant that can be reached from `value`, with the name of its variable."""
         if isinstance(value, _CONSTANTS):
             is_path = name and isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)
             yield name, None if is_path else value
-        elif id(value) not in self._seen or isinstance(value, tuple | frozenset | slice):  # these count at each use
+        elif id(value) not in self._seen or isinstance(value, tuple | frozenset | slice):  # counted at each use
             self._seen[id(value)] = value
             for member in self._members(name, value):
                 yield from self.constants(*member)
@@ -90,17 +93,19 @@ class _Walk:
 
 @dataclass
 class _Step:
+    """One bytecode instruction."""
+
     operation: str
     operand: Any
     """A constant, the name of a global or an attribute, a local's number, or the index of a jump's target."""
     name: Any
-    """Of the variable or attribute, if it has one."""
+    """The name of its variable or attribute, if it has one."""
     span: Span | None
-    """Of its expression. The second of two fused instructions has none."""
+    """Where its expression is in the source. The second of two fused instructions has no span."""
 
 
 def _steps(code: CodeType) -> list[_Step]:
-    """The instructions, without what depends on line breaks or on a docstring's place among the constants."""
+    """Returns the instructions in a form that depends neither on line breaks nor on whether there is a docstring."""
     steps: list[_Step] = []
     jumps: list[_Step] = []
     index_at: dict[int, int] = {}
@@ -125,7 +130,7 @@ def _steps(code: CodeType) -> list[_Step]:
 
 
 def _changed_by(code: CodeType, steps: list[_Step]) -> set[str]:
-    """The outer variables and attributes that this code assigns, or changes as in `seen.add(x)` or `cache[x] = y`."""
+    """Returns the outer variables and attributes that the code assigns or mutates, as in `seen.add(x)`."""
     changed = {step.name for step in steps if step.operation in _STORES}
     for index, step in enumerate(steps):
         is_change = step.operation == "STORE_SUBSCR" or (step.operation == "LOAD_ATTR" and step.name in _MUTATORS)
@@ -135,7 +140,7 @@ def _changed_by(code: CodeType, steps: list[_Step]) -> set[str]:
 
 
 def _containers(span: Span, before: list[_Step]) -> set[str]:
-    """The names that are loaded where an expression starts."""
+    """Returns the names that are loaded at the start of the expression, such as `cache` in `cache[x] = y`."""
     start, end = span
     if names := {step.name for step in before if step.operation in _LOADS and step.span and step.span[0] == start}:
         return names

@@ -41,24 +41,31 @@ class _Reply:
 
 @dataclass
 class Grader:
+    """Scores groups with a run's rewards. Call `prepare` once, and then `score`.
+
+    `column_names` are the dataset's columns, which rewards get as keywords. `timeout_seconds` limits one call.
+    """
+
     rewards: list[Reward]
     tokenizer: Any
     column_names: list[str]
     timeout_seconds: float
     _wants_messages: set[str] = field(default_factory=set)
+    """The names of the rewards that expect messages even where the dataset has text."""
     _seconds_per_reply: dict[str, float] = field(default_factory=dict)
-    """Of rewards that have proved too slow to score a whole batch within the limit."""
+    """Extra time for each reply, for rewards that were too slow to score a whole batch within the limit."""
 
     @property
     def main_reward(self) -> str:
+        """The name of the run's main reward, or `WEIGHTED_SUM`."""
         return main_reward([reward.role for reward in self.rewards])
 
     def main_reward_of(self, prompt: Prompt) -> str:
-        """Chosen among the rewards that apply to the prompt."""
+        """Returns the name of the main reward among those that apply to the prompt."""
         return main_reward([reward.role for reward in self.rewards if reward.applies_to(prompt)])
 
     def prepare(self, sample: Sequence[Prompt], state: TrainerState) -> None:
-        """Checks that the rewards can be called on a sample of the data, and settles the form of their arguments."""
+        """Checks that each reward can be called on `sample`, and finds out whether it expects text or messages."""
         for reward in self.rewards:
             if not (prompts := [prompt for prompt in sample if reward.applies_to(prompt)]):
                 continue
@@ -70,9 +77,12 @@ class Grader:
                 self._wants_messages.add(reward.name)
 
     def score(self, groups: Sequence[Group], state: TrainerState | None = None) -> list[ScoredGroup]:
-        """A reply on which a reward failed has no total. `rank_failures` gives it one once the whole step is known."""
+        """Returns the groups with their scores. `state` is passed to rewards as `trainer_state`.
+
+        A reply on which a reward failed has no total. `rank_failures` may give it one, once the whole step is scored.
+        """
         by_group = [self._replies(group) for group in groups]
-        # The main reward goes first, so that a note such as `extracted` is its own where several log one.
+        # The main reward goes first, so that it keeps the plain key when several log a note such as `extracted`.
         rewards = sorted(self.rewards, key=lambda reward: reward.name != self.main_reward)
         batches = [(reward, *_batch_for(reward, by_group)) for reward in rewards]
         batches = [(reward, replies, spans) for reward, replies, spans in batches if replies]
@@ -86,7 +96,7 @@ class Grader:
                 if isinstance(outcome, Score):
                     _record(reply, reward.name, outcome)
             if any(isinstance(outcome, Fault) and outcome.kind is TimedOut for outcome in outcomes):
-                end_processes(child_processes() - children)  # such as a pool's worker that runs the hanging reply
+                end_processes(child_processes() - children)  # such as a pool's worker that is stuck on a reply
         return [self._scored(group, replies) for group, replies in zip(groups, by_group, strict=True)]
 
     @cached_property
@@ -94,7 +104,7 @@ class Grader:
         return ReplyReader(self.tokenizer)
 
     def _replies(self, group: Group) -> list[_Reply]:
-        """A prefill's tokens are read as the start of each reply."""
+        """Decodes the group's replies. Each starts with the prompt's prefill, if there is one."""
         start = len(group.prompt.token_ids) - group.prompt.prefill_tokens
         asked, prefill = replace(group.prompt, token_ids=group.prompt.token_ids[:start]), group.prompt.token_ids[start:]
         opened = self._reader.opens_reasoning(asked)
@@ -108,7 +118,7 @@ class Grader:
         return _Reply(prompt, Episode(token_ids, [], "end_token"), _TRIAL_REPLY)
 
     def _reads_messages(self, reward: Reward, prompts: Sequence[Prompt], state: TrainerState) -> bool:
-        """A function written for TRL's conversational data indexes messages, whatever the dataset."""
+        """Whether the function indexes text as if it were messages, as those for TRL's conversational data do."""
         uses: list[str] = []
         replies = [
             replace(
@@ -118,14 +128,14 @@ class Grader:
             for prompt in prompts[:: -(-len(prompts) // _TRIAL_PROMPTS)]
         ]
         ((first, *_),) = run_calls([self._call(reward, replies, state)])
-        if not uses and isinstance(first, Fault) and first.kind is not TimedOut:  # one row may have hidden the others
+        if not uses and isinstance(first, Fault) and first.kind is not TimedOut:  # one bad row may have ended the call
             run_calls([self._call(reward, [reply], state) for reply in replies[1:]])
         return bool(uses)
 
     def _retry(
         self, reward: Reward, replies: list[_Reply], spans: list[range], outcomes: list[Outcome], state: Any
     ) -> dict[int, Failure]:
-        """Replaces the faults among `outcomes` that pass when tried again. Returns the others, by reply."""
+        """Retries the faults in `outcomes`, and updates it in place. Returns the remaining failures, by index."""
         if not (faults := [outcome for outcome in outcomes if isinstance(outcome, Fault)]):
             return {}
 
@@ -139,7 +149,7 @@ class Grader:
         return failures
 
     def _call(self, reward: Reward, replies: list[_Reply], state: TrainerState | None) -> Call:
-        """Its arguments are copies, so that a function cannot change what is trained on."""
+        """Returns a call for these replies. Its arguments are copies, so a function cannot change the training data."""
         prompts = [reply.prompt for reply in replies]
         columns: dict[str, list[Any]] = {"answer": [prompt.answer for prompt in prompts]}
         if reward.reads_columns:
@@ -156,6 +166,7 @@ class Grader:
         return Call(*with_gym_checks(reward, arguments, prompts), self.timeout_seconds + allowance)
 
     def _turns(self, reward: Reward, reply: _Reply) -> tuple[Any, Any]:
+        """Returns the prompt and the completion in the form that the reward expects: text or messages."""
         content = reply.prompt.content
         content = content if isinstance(content, str) else copy.deepcopy(content)
         text = f"<think>{reply.text}" if reply.starts_in_reasoning and reward.parses_replies else reply.text
@@ -183,7 +194,7 @@ class Grader:
 
 
 def _batch_for(reward: Reward, by_group: list[list[_Reply]]) -> tuple[list[_Reply], list[range]]:
-    """Returns the replies that the reward applies to, and each group's span among them."""
+    """Returns the replies that the reward applies to, and the range of each group's indices among them."""
     groups = [replies for replies in by_group if replies and reward.applies_to(replies[0].prompt)]
     spans = [range(*ends) for ends in pairwise(accumulate(map(len, groups), initial=0))]
     return [reply for replies in groups for reply in replies], spans
@@ -197,9 +208,9 @@ def _record(reply: _Reply, name: str, outcome: Score) -> None:
 
 
 def rank_failures(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-    """Gives each reply that broke a reward the lowest total among all these groups, so that breaking one never pays."""
+    """Returns the groups with the lowest total of all given to each reply that broke a reward, so that it never pays."""
     scored_totals = {total for scored in groups for total in scored.rewards if total is not None}
-    # If all others are equal, as under a reward that passes or raises, a tie with them would teach nothing.
+    # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing. So try 0.
     lowest = min(scored_totals | {0.0} if len(scored_totals) == 1 else scored_totals, default=None)
 
     def totals(scored: ScoredGroup) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""The math reward leaves generated rows to their task's own check, so that they need no reward in the recipe."""
+"""Sending reasoning-gym rows from the math reward to their task's own check, so that a recipe need not list it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,10 @@ from reward_models.gym.reward import COLUMN
 def with_gym_checks(
     reward: Reward, arguments: dict[str, Any], prompts: Sequence[Prompt]
 ) -> tuple[Reward, dict[str, Any]]:
-    """The reward and arguments for one call. As maths, 24 would be a right answer to "Make 24 from 9, 9, 3, 8"."""
+    """Returns the reward and the arguments for one call. They change only for the math reward on generated rows.
+
+    The math reward alone would accept 24 as the answer to "Make 24 from 9, 9, 3, 8".
+    """
     puzzles = [prompt.columns.get(COLUMN) for prompt in prompts]
     if not (isinstance(reward.function, MathReward) and any(puzzles)):
         return reward, arguments

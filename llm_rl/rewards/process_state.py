@@ -1,4 +1,4 @@
-"""Undoing what users' code changes in the process that it shares with the trainer."""
+"""Undoing the changes that a user's code makes to the process that it shares with the trainer."""
 
 import logging
 import os
@@ -34,7 +34,10 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 @contextmanager
 def restoring_process_state() -> Iterator[None]:
-    """Inside, `os._exit` raises `SystemExit`. Afterwards the working directory, torch's modes and the like are back."""
+    """Restores the working directory, torch's modes and the rest of `_SETTINGS` on exit.
+
+    Inside it, `os._exit` raises SystemExit, so that a reward cannot end the trainer.
+    """
     trainer, exit_now = os.getpid(), os._exit
     had_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
 
@@ -60,11 +63,12 @@ def restoring_process_state() -> Iterator[None]:
 
 
 def child_processes() -> set[psutil.Process]:
+    """Returns all descendants of this process."""
     return set(psutil.Process().children(recursive=True))
 
 
 def end_processes(processes: set[psutil.Process]) -> None:
-    """Except the math reward's workers, which have limits of their own."""
+    """Kills the processes, except the math reward's workers, which have their own time limits."""
     for process in processes:
         with suppress(psutil.Error):
             if not any("symbolic_worker" in word for word in process.cmdline()):

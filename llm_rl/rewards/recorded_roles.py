@@ -1,4 +1,4 @@
-"""The main reward, where only the rewards' names and settings were recorded."""
+"""Finding the main reward of a stored run, which records only its rewards' names and settings."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ from reward_models import StringCheck
 
 
 def main_reward_among(names: Iterable[str], settings: Mapping[str, Row]) -> str:
+    """Takes the rewards' names, and their settings by name. Returns the main one's name, or `WEIGHTED_SUM`."""
     return main_reward([_role(name, settings.get(name, {})) for name in names])
 
 

@@ -1,13 +1,13 @@
-"""Finding out whether a function reads completions as text or as messages, where the prompts are text."""
+"""Finding out whether a reward function expects text or messages, when the dataset's prompts are text."""
 
 from collections.abc import Iterator
 from typing import Any
 
 
 class WatchedText(str):
-    """Text that notices being used as a list of messages, as in `completion[0]["content"]`.
+    """A string that records being used as a list of messages, as in `completion[0]["content"]`.
 
-    The error that follows would not do as a sign: a function may catch it, and score every reply 0.
+    Watching for the resulting exception is not enough, because a function may catch it and score every reply 0.
     """
 
     uses_as_messages: list[str]

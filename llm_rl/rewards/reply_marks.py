@@ -15,6 +15,8 @@ ANSWER_TAGS = ("<answer>", "</answer>")
 
 
 class Effect(Enum):
+    """What a mark in a reply's text does."""
+
     OPEN = auto()
     """Starts reasoning."""
     CLOSE = auto()
@@ -24,21 +26,27 @@ class Effect(Enum):
     HEADER = auto()
     """Starts a message for the reader, and so ends any reasoning."""
     HIDE = auto()
+    """Is removed from the text, and changes nothing else."""
 
 
 @dataclass(frozen=True)
 class Mark:
+    """A pattern to look for in a decoded reply, and its effect."""
+
     effect: Effect
     pattern: re.Pattern[str]
 
 
 @dataclass(frozen=True)
 class _Convention:
+    """How one family of models marks its reasoning."""
+
     tokens: tuple[str, ...]
     """A tokenizer that has all of these follows the convention."""
     patterns: Mapping[Effect, str]
-    """Of two that match at one place, the earlier wins."""
+    """If two match at the same position, the one listed first wins."""
     other_tokens: tuple[str, ...] = ()
+    """More control tokens of this family, which a tokenizer need not have."""
 
 
 def _pair(opening: str, closing: str, *other_tokens: str) -> _Convention:
@@ -98,7 +106,7 @@ _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
 
 class ReplyMarks:
-    """What one tokenizer's marks are, from its response template and from the tokens that it has."""
+    """The marks of one tokenizer, found from its response template and its added tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         added = tokenizer.added_tokens_decoder
@@ -122,11 +130,11 @@ class ReplyMarks:
         except re.error as error:
             log.warning(
                 "The tokenizer's response template is not used, so rewards may take reasoning for the answer. "
-                f"Its pattern {error.pattern!r} is not one that Python's re module reads: {error}."
+                f"Python's re module cannot read its pattern {error.pattern!r}: {error}."
             )
 
     def among(self, token_ids: Collection[int]) -> list[Mark]:
-        """The marks to look for in these tokens' text. A control token that is only spelled out is plain text."""
+        """Returns the marks to look for in these tokens' text. A control token that is only spelled out is not one."""
         controls = [self.control_tokens[number] for number in self.control_tokens.keys() & token_ids]
         patterns = [
             re.escape(name) + (r"(?:(?:system|user|assistant|model|tool)\b\n?)?" if name in _ROLE_FOLLOWS else "")
@@ -141,7 +149,7 @@ def _conventions(names: set[str]) -> list[_Convention]:
 
 
 def _content_tags(tokenizer: Any, names: set[str]) -> set[str]:
-    """The tags, such as <answer> or <code>, that are part of what a reply says. They come in pairs."""
+    """Returns the tags that are part of a reply's text, such as <answer> and <code>, and so are not control tokens."""
     reserved = {getattr(tokenizer, f"{role}_token", None) for role in ("bos", "eos", "pad", "unk")}
     tags = {name for name in names if name.lower() in ANSWER_TAGS}
     for tag in filter(None, map(_XML_TAG.fullmatch, names)):
@@ -152,14 +160,14 @@ def _content_tags(tokenizer: Any, names: set[str]) -> set[str]:
 
 
 def _template_marks(template: Mapping[str, Any]) -> list[Mark]:
-    """From transformers' `response_template`. One that has no reasoning, or has <think> tags, needs no marks."""
+    """Returns the marks in transformers' `response_template`. None are needed for <think> tags or no reasoning."""
     fields = template.get("fields", {})
     reasoning: Mapping[str, Any] = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
     opening, closing = _delimiter(reasoning, "open"), _delimiter(reasoning, "close")
     if not reasoning or "</think>" in (closing or ""):
         return []
     if opening and re.search(r"\(\?=(?:\[\\s\\S\]|\.)\*", opening):
-        opening = None  # it only looks ahead for the closing mark, which says as much by itself
+        opening = None  # it only looks ahead for the closing mark, and that mark is enough
     content = fields.get("content", {})
     patterns = [
         (Effect.OPEN, opening),
@@ -172,7 +180,7 @@ def _template_marks(template: Mapping[str, Any]) -> list[Mark]:
 
 
 def _delimiter(section: Mapping[str, Any], key: str) -> str | None:
-    """A template gives each delimiter as a string, a list of strings or a pattern."""
+    """Returns a pattern for the delimiter, which a template gives as a string, a list of strings or a pattern."""
     if key not in section:
         return section.get(f"{key}_pattern")
     literals = [section[key]] if isinstance(section[key], str) else section[key]

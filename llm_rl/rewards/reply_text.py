@@ -13,10 +13,10 @@ _MOST_CONTROL_TOKENS_IN_A_MARK = 4
 
 
 class ReplyReader:
-    """Decodes replies so that reasoning stands in <think> tags, however the tokenizer marks it.
+    r"""Decodes replies so that reasoning is inside <think> tags, however the tokenizer marks it.
 
-    Gemma 4's `<|channel>thought\\nHmm.<channel|>23<turn|>` reads `<think>Hmm.</think>23`. Control tokens and message
-    headers are left out, and a line break keeps apart what stood on either side. Tags such as <answer> stay.
+    Gemma 4's `<|channel>thought\nHmm.<channel|>23<turn|>` becomes `<think>Hmm.</think>23`. Control tokens and message
+    headers are removed, with a line break to separate the text on either side. Tags such as <answer> stay.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -24,7 +24,10 @@ class ReplyReader:
         self._marks = ReplyMarks(tokenizer)
 
     def text(self, prompt: Prompt, completion: Episode) -> str:
-        """Lacks the first <think> if the prompt opened the reasoning, and the last </think> if it never ended."""
+        """Returns the reply's text, without its end token.
+
+        It has no opening <think> if the prompt opened the reasoning, and no </think> if the reasoning never ended.
+        """
         token_ids = completion.token_ids
         if not completion.truncated and token_ids and token_ids[-1] not in self._marks.content_tag_ids:
             token_ids = token_ids[:-1]
@@ -33,13 +36,16 @@ class ReplyReader:
         return _rewritten(text, self._marks.among(token_ids), len(lead_in), opened)
 
     def opens_reasoning(self, prompt: Prompt) -> bool:
-        """Looks only past the last control token: a tag in the user's own words opens nothing."""
+        """Whether the reply starts inside reasoning. A tag before the prompt's last control token does not count."""
         tail = prompt.token_ids[-_PROMPT_TAIL_TOKENS:]
         after_controls = tail[max(self._control_places(tail), default=-1) + 1 :]
         return outside_reasoning(self._decode(after_controls))[1] or self._lead_in(prompt)[1]
 
     def _lead_in(self, prompt: Prompt) -> tuple[str, bool]:
-        """The prompt from its last mark on, as the reply may complete that mark, and whether it opens reasoning."""
+        """Returns the prompt's text from its last mark on, and whether that mark opens reasoning.
+
+        The text is needed because the reply may complete the mark.
+        """
         if not self._marks.delimiters:
             return "", False
         places = self._control_places(prompt.token_ids)[-_MOST_CONTROL_TOKENS_IN_A_MARK:]
@@ -51,7 +57,7 @@ class ReplyReader:
         effect, match = found[-1]
         has_control_token = any(self._marks.control_tokens[prompt.token_ids[place]] in match[0] for place in places)
         if not has_control_token and text[match.end() :].strip():
-            return "", False  # the prompt only speaks of the mark
+            return "", False  # the prompt only mentions the mark
         return text[match.start() :], effect is Effect.OPEN
 
     def _control_places(self, token_ids: list[int]) -> list[int]:
@@ -62,7 +68,7 @@ class ReplyReader:
 
 
 def _find(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Effect, re.Match[str]]]:
-    """In the order of the text, without overlaps. Of two marks at one place, the one listed first wins."""
+    """Yields the marks in the text, in order and without overlaps. At one position, the mark listed first wins."""
     found = [(mark.effect, match) for mark in marks for match in mark.pattern.finditer(text) if match[0]]
     end, inside = 0, False
     for effect, match in sorted(found, key=lambda pair: pair[1].start()):
@@ -76,7 +82,7 @@ def _find(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Effect, re.Match[s
 
 
 def _rewritten(text: str, marks: Sequence[Mark], start: int, inside: bool) -> str:
-    """The text from `start` on, with <think> tags in place of the marks. `inside` says if it starts in reasoning."""
+    """Returns the text from `start` on, with <think> tags for the marks. `inside` says if it starts in reasoning."""
     written: list[str] = []
     pieces: list[str] = []  # since reasoning last began or ended
     for effect, match in _find(text, marks):
@@ -95,12 +101,12 @@ def _rewritten(text: str, marks: Sequence[Mark], start: int, inside: bool) -> st
 
 
 def _as_reasoning(pieces: list[str]) -> str:
-    """Without reasoning tags of its own: a </think> among them would let the rest pass for the answer."""
+    """Joins the pieces and removes reasoning tags, since a </think> would make the rest look like the answer."""
     return REASONING_TAG.sub("\n", _joined(pieces))
 
 
 def _joined(pieces: list[str]) -> str:
-    """With a line break between pieces that would otherwise touch."""
+    """Joins the pieces, with a line break between any two that have no white space between them."""
     kept: list[str] = []
     for piece in filter(None, pieces):
         if kept and not kept[-1][-1].isspace() and not piece[0].isspace():

@@ -1,4 +1,4 @@
-"""After a reward has failed on a batch: finding the replies that it fails on, and whether that is their doing."""
+"""Retrying a reward that failed on a batch, to find which replies it fails on, and whether they are the cause."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from llm_rl.rewards.calls import Fault, Outcome, Score, WrongShape
 from llm_rl.rewards.time_limits import TimedOut
 
 _PAUSES = (0.0, 1.0, 4.0)
-"""Seconds before each retry, where the reward seems to be down."""
+"""The seconds to wait before each retry, when the reward seems to be down."""
 _REFUSED_CONNECTIONS = 4
 _TIME_LIMITS_WITHOUT_A_SCORE = 5
 _SLOW_SECONDS = 1.0
@@ -17,7 +17,11 @@ _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameE
 
 
 class Retries:
-    """Replies are known by their place in the batch. `outcomes` has the batch's first call, and is updated."""
+    """The retries of one reward on one batch. A reply is identified by its index in the batch.
+
+    `call` scores the replies at some indices, and `groups` holds each group's indices. `outcomes` holds the results of
+    the first call, and is updated in place. `limit` is the time limit of one call, in seconds.
+    """
 
     def __init__(
         self, call: Callable[[Sequence[int]], list[Outcome]], groups: list[range], outcomes: list[Outcome], limit: float
@@ -28,7 +32,7 @@ class Retries:
         self._scored_alone: set[int] = set()
 
     def run(self) -> dict[int, Failure]:
-        """Returns the failures that remain. One is the reply's doing if the reward scores others of its group."""
+        """Returns the failures that remain. A reply counts as the cause if the reward scores others of its group."""
         control = self._find_control()
         is_up = control is not None and self._isolate(control) and self._repeat(control)
         failures = {}
@@ -43,7 +47,7 @@ class Retries:
         return failures
 
     def _find_control(self) -> Sequence[int] | None:
-        """Replies that the reward scores. Calling it on them again tells a bad reply from a reward that is down."""
+        """Returns replies that the reward can score, or None. Scoring them again shows whether it is still up."""
         everyone = range(len(self._outcomes))
         for pause in _PAUSES:
             if len(faults := self._faults(everyone)) == len(everyone) and pause:
@@ -62,8 +66,8 @@ class Retries:
         return None
 
     def _probes(self) -> Iterator[Sequence[int]]:
-        """Single replies from all groups in turn; and whole groups, for a reward that can score nothing less."""
-        # Neighbouring rows tend to be broken alike, so the two ends take turns.
+        """Yields single replies from all groups in turn, and whole groups in case the reward needs those."""
+        # Neighbouring rows tend to be broken in the same way, so alternate between the two ends of the batch.
         groups = [group for pair in zip(self._groups[::-1], self._groups, strict=True) for group in pair]
         groups = groups[: len(self._groups)]
         for turn, replies in enumerate(zip_longest(*groups)):
@@ -85,7 +89,7 @@ class Retries:
         return True
 
     def _repeat(self, control: Sequence[int]) -> bool:
-        """Gives failures that were bad luck a chance to pass. Returns whether the reward was up at the end."""
+        """Retries the failures that may be transient. Returns whether the reward was up at the end."""
         is_up = True
         for attempt, pause in enumerate(_PAUSES):
             if not (faults := self._faults(range(len(self._outcomes)))) or (not is_up and self._is_out_of_patience):
@@ -99,14 +103,14 @@ class Retries:
         return is_up
 
     def _score_together(self, replies: list[int]) -> None:
-        """A reward may score a reply against the others of its group, which a call on it alone cannot do."""
+        """Scores the replies again in one call, because a reward may compare a reply with the rest of its group."""
         outcomes = self._call(replies) if len(replies) > 1 else []
         if outcomes and not any(isinstance(outcome, Fault) for outcome in outcomes):
             for index, outcome in zip(replies, outcomes, strict=True):
                 self._outcomes[index] = outcome
 
     def _try(self, replies: Sequence[int]) -> bool:
-        """Returns whether all were scored. A reply keeps the first score that it gets."""
+        """Calls the reward, and returns whether it scored all the replies. A reply keeps its first score."""
         outcomes = self._call(replies)
         for index, outcome in zip(replies, outcomes, strict=True):
             if isinstance(self._outcomes[index], Fault):
@@ -120,7 +124,7 @@ class Retries:
         return {index: outcome for index in replies if isinstance(outcome := self._outcomes[index], Fault)}
 
     def _can_go_alone(self, index: int) -> bool:
-        """A function that returns one score for a whole batch would pass for right on a single reply."""
+        """False if the function returned the wrong number of scores, which could look right on a single reply."""
         outcome = self._outcomes[index]
         return not (isinstance(outcome, Fault) and outcome.kind is WrongShape)
 
@@ -130,12 +134,12 @@ class Retries:
 
     @property
     def _seems_down(self) -> bool:
-        """Other errors never count: the one reply that a reward accepts may be the last that is tried."""
+        """Only refused connections and lost time count. After other errors, the next reply may still be scored."""
         latest = self._since_success[-_REFUSED_CONNECTIONS:]
         refused = sum(issubclass(fault.kind, ConnectionError) for fault in latest)
         return refused == _REFUSED_CONNECTIONS or self._is_out_of_patience
 
 
 def _is_lasting(fault: Fault) -> bool:
-    """Whether it looks like an error in the function's own code, which waiting does not mend."""
+    """Whether it looks like a bug in the function, which waiting will not fix."""
     return issubclass(fault.kind, _MISTAKES)

@@ -1,4 +1,4 @@
-"""Which of a run's rewards is the main one, by which evaluations are scored."""
+"""Choosing a run's main reward, which is the one that evaluations are scored by."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from llm_rl.records import WEIGHTED_SUM
 
 @dataclass(frozen=True)
 class Role:
+    """The facts about a reward that decide whether it is the main one."""
+
     name: str
     weight: float
     is_marked_main: bool
@@ -16,7 +18,7 @@ class Role:
 
 
 def main_reward(roles: Sequence[Role]) -> str:
-    """Returns its name, or `WEIGHTED_SUM`. The rewards' order decides nothing."""
+    """Returns the main reward's name, or `WEIGHTED_SUM` if no single one stands out. Their order does not matter."""
     for candidates in (
         [role for role in roles if role.is_marked_main],
         [role for role in roles if role.checks_gold],

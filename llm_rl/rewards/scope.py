@@ -1,4 +1,4 @@
-"""Which rewards apply to which sources of a mixture, and what that asks of a source's gold answers."""
+"""Which rewards apply to which sources of a mixture, and so whether a source's rows need gold answers."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from llm_rl.config.schema import Source
 from llm_rl.data.problems import Problems, name_rows
 from llm_rl.errors import InputError
 
-if TYPE_CHECKING:  # it imports torch, which `llm-rl data` does without
+if TYPE_CHECKING:  # building.py imports torch, which `llm-rl data` should not wait for
     from llm_rl.rewards.building import Reward
 
 log = logging.getLogger(__name__)
 
 
 def gold_demand(rewards: Sequence[Reward], source: Source | None) -> tuple[bool | None, bool]:
-    """Returns `needs_gold` and `keeps_all`, for reading the source. None stands for rows passed from Python.
+    """Returns `needs_gold` and `keeps_all`, the arguments of `scan`. `source` is None for rows passed from Python.
 
     Rows without a gold answer stay if another reward can score them, unless the source itself lists the math reward.
     """
@@ -36,19 +36,19 @@ def gold_demand(rewards: Sequence[Reward], source: Source | None) -> tuple[bool 
 
 
 def unchecked_rows(problems: Problems, rewards: Sequence[Reward]) -> list[int]:
-    """Returns the numbers of the rows that the math reward was meant for, and that stay without a gold answer."""
+    """Returns the numbers of the rows that were kept although the math reward has no gold answer for them."""
     is_meant = problems.rewards is None and any(reward.needs_gold for reward in rewards)
     return problems.rows_without_gold() if is_meant else []
 
 
 def report_source(problems: Problems, rewards: Sequence[Reward]) -> None:
-    """Tells what became of the source's rows and columns under these rewards. Refuses one with no usable row."""
+    """Logs which rows and columns go unused under these rewards. Raises InputError if no row is usable."""
     own = [reward for reward in rewards if reward.name in (problems.rewards or [reward.name])]
     problems.report({column for reward in own for column in reward.named_columns})
     others = [reward.name for reward in own if reward.stands_alone]
     if others and (rows := unchecked_rows(problems, rewards)):
         log.warning(
             "%s: %d of %d rows have no usable gold answer, and are left to %s: %s. "
-            "To choose, give the source its own list of rewards; with math in it, such rows are dropped.",
+            "To drop those rows, give the source its own list of rewards that includes math.",
             problems.table.name, len(rows), len(problems), ", ".join(others), name_rows(rows),
         )  # fmt: skip

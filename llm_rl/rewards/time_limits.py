@@ -1,6 +1,6 @@
-"""Ending a call of users' code that takes too long.
+"""Interrupting a user's function that takes too long.
 
-A function runs on the main thread where it can, because graders such as math-verify set signal handlers.
+A function runs on the main thread if possible, because graders such as math-verify set signal handlers.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_SIGNAL = signal.SIGVTALRM  # users' own time limits take SIGALRM
+_SIGNAL = signal.SIGVTALRM  # SIGALRM is left for users' own time limits
 _REPEAT_SECONDS = 0.1
 _STUCK_SECONDS = 60.0
 
@@ -29,11 +29,11 @@ _before_exit: list[Callable[[], None]] = []
 
 
 class TimedOut(BaseException):
-    """Not an `Exception`, so that a function's own retry loop lets it through."""
+    """Raised inside a function that ran out of time. It is not an `Exception`, so that retry loops do not catch it."""
 
 
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
-    """Returns what the function returns or raises, or a `TimedOut`."""
+    """Returns the function's result or exception, or a `TimedOut` if it takes longer than `seconds`."""
     if threading.current_thread() is threading.main_thread():
         return _Alarm(seconds).call(function)
     future: Future[Any] = Future()
@@ -46,7 +46,7 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
 
 
 def await_within(limits: Sequence[float], awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-    """Awaits them together. Returns what each returns or raises, or a `TimedOut` after its limit in seconds."""
+    """Awaits them concurrently. Returns each one's result or exception, or a `TimedOut` after its limit in seconds."""
 
     async def outcome(awaitable: Awaitable[Any]) -> Any:
         try:
@@ -70,7 +70,7 @@ def await_within(limits: Sequence[float], awaitables: Sequence[Awaitable[Any]]) 
 
 
 def outcome_of(function: Callable[[], Any]) -> Any:
-    """What the function returns, or what it raises."""
+    """Returns the function's result, or the exception that it raised."""
     try:
         return function()
     except BaseException as error:
@@ -79,7 +79,7 @@ def outcome_of(function: Callable[[], Any]) -> Any:
 
 @contextmanager
 def saving_if_stuck(save: Callable[[], None]) -> Iterator[None]:
-    """Native code can ignore every interruption. The process then exits, after another thread has called `save`."""
+    """If a reward hangs in native code that ignores interrupts, another thread calls `save` and ends the process."""
     _before_exit.append(save)
     try:
         yield
@@ -113,11 +113,11 @@ class _Alarm:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             ringer.join()
             signal.signal(_SIGNAL, handler or signal.SIG_IGN)  # by default, a late signal would end the process
-        # A function that swallowed the interruption has scored some reply by it.
+        # If the function caught the interruption and went on, one of its scores is wrong, so the call still fails.
         return TimedOut() if self._times_raised and not isinstance(outcome, KeyboardInterrupt) else outcome
 
     def _run(self, function: Callable[[], Any]) -> Any:
-        """Marks where on the stack the users' code begins."""
+        """This frame marks where on the stack the user's code begins."""
         return function()
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
@@ -164,7 +164,7 @@ def _raise_on_next_line(_: FrameType, event: str, __: Any) -> Any:
 
 
 def _interrupt_thread(thread: threading.Thread) -> None:
-    """Ends a busy loop in it. A thread that is blocked stays so, and costs nothing."""
+    """Raises `TimedOut` in the thread, which ends a busy loop. A blocked thread stays blocked, but uses no CPU."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(TimedOut))
 
 
@@ -176,7 +176,7 @@ def _responds(loop: asyncio.AbstractEventLoop) -> bool:
 
 @cache
 def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """One loop for all calls, because a user's client stays bound to the loop on which it was first used."""
+    """Returns the one loop for all calls, because a user's client stays bound to the loop that first used it."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from llm_rl import InputError
 from llm_rl.data.held_out import evaluation_set, hold_out
 from llm_rl.data.repeats import repeat_key
+from llm_rl.data.row_reader import MISSING_AS_TEXT
 from reward_models.backslashes import with_backslashes
 from tests.data.reading import from_rows, from_source, pairs
 
@@ -59,6 +60,23 @@ CALL_AS_TEXT = {"name": "add", "arguments": '{"a": 1}'}
 )
 def test_the_parts_of_a_row_make_one_prompt(row, content):
     assert pairs(from_rows([row | {"answer": 7}])) == [(content or row["prompt"], "7")]
+
+
+@pytest.mark.parametrize("missing", ["nan", "None", "<NA>"])
+def test_an_empty_cell_that_pandas_saved_as_text_stays_out_of_the_prompt(missing):
+    parts = {"context": "P.", "input": "I.", "system_prompt": "S.", "history": [["Hi", "Hello"]], "tools": [ADD]}
+    row = {"instruction": "Q?", "answer": 7, "system": missing, "prefill": missing}
+    problems = full, bare = from_rows([row | parts, row | dict.fromkeys(parts, missing)])
+    assert (full.content[0], full.content[-1]) == (say("system", "S."), say("user", "P.\n\nQ?\n\nI."))
+    assert (bare.content, bare.tools, bare.prefill) == ("Q?", None, "")
+    assert problems.extras[MISSING_AS_TEXT] == 2
+
+
+def test_the_word_none_is_kept_in_a_sentence_an_option_and_a_template():
+    row = {"context": "None came.", "question": "Who?", "options": ["All", "None"], "answer": "None"}
+    assert pairs(from_rows([row])) == [("None came.\n\nWho?\nA. All\nB. None", "B")]
+    row = {"instruction": "Its type?", "input": "None", "answer": 7}
+    assert from_rows([row], template="{prompt} {input}")[0].content == "Its type? None"
 
 
 def test_a_part_that_few_rows_have_is_found():
@@ -130,7 +148,24 @@ def test_an_opening_is_continued_and_a_finished_reply_is_hidden(replies, prefill
     assert [(p.content, p.prefill) for p in problems] == [([ASK], text) for text in prefills or replies]
 
 
-@pytest.mark.parametrize("reply", ["Let me think about pears.", "<think>So it makes 1. Wait,"])
+CUT_OFF = ["<think>\nOkay, the farmer has some pears and sells", "<think>We add the two numbers, and then take the"]
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+@pytest.mark.parametrize("has_gold", [True, False])
+def test_reasoning_that_stops_midway_is_a_prefill_only_if_the_problems_share_it(column, has_gold):
+    def read(*replies):
+        rows = ending_with(*replies, column=column)
+        rows = rows if has_gold else [{column: row[column]} for row in rows]
+        return [prompt.prefill for prompt in from_rows(rows, needs_gold=has_gold)]
+
+    with pytest.raises(InputError, match=r"Set data\.last_reply"):
+        read(*CUT_OFF)
+    assert read(*CUT_OFF, *(f"<think>Add.</think>\\boxed{{{n}}}" for n in (3, 4, 5))) == [""] * 5
+    assert read(CUT_OFF[0], CUT_OFF[0]) == [CUT_OFF[0]] * 2
+
+
+@pytest.mark.parametrize("reply", ["Let me think about pears.", "<think>So it makes 1. Wait,", *CUT_OFF])
 def test_a_last_reply_that_could_be_either_is_asked_about(reply):
     with pytest.raises(InputError, match=r"row 1, ends with an assistant message.*Set data\.last_reply"):
         from_rows(ending_with(reply))

@@ -1,7 +1,5 @@
 """The source of training prompts, and `data.order`."""
 
-import json
-
 import pytest
 
 import llm_rl
@@ -43,12 +41,3 @@ def test_file_order_holds_across_passes_and_a_resume(recipe):
     assert used == [f"item {number % 14}" for number in range(16)]
     with pytest.raises(llm_rl.InputError, match=r"data\.order was 'file' and is now 'shuffled'"):
         llm_rl.train(recipe, ALL_ROWS)
-
-
-def test_a_run_from_before_the_setting_counts_as_shuffled(recipe):
-    path = llm_rl.train(recipe, [*ALL_ROWS, "run.steps=1"]).run_dir / "run.json"
-    manifest = json.loads(path.read_text())
-    del manifest["identity"]["data.order"]
-    path.write_text(json.dumps(manifest))
-    with pytest.raises(llm_rl.InputError, match=r"data\.order was 'shuffled' and is now 'file'"):
-        llm_rl.train(recipe, [*ALL_ROWS, "data.order=file"])

@@ -73,7 +73,7 @@ def test_close_seeds_give_other_problems(in_process):
         ({"name": "reasoning-gym:codeio"}, "not offered: it runs programs"),
         ({"options": {"max_animal": 3}}, "Did you mean max_animals"),
         ({"options": {"max_animals": "many"}}, "max_animals must be a valid integer"),
-        ({"options": {"min_animals": 9, "max_animals": 3}}, "refuses its options: max_animals must be"),
+        ({"options": {"min_animals": 9, "max_animals": 3}}, "rejects its options: max_animals must be"),
         ({"options": {"size": 0}}, "size of .* from 1 to"),
         ({"options": {"seed": None}}, "seed of .* whole number"),
         ({"split": "dev"}, "train or test"),

@@ -1,4 +1,4 @@
-"""From an entry that reasoning-gym generated to a row, unless its answer is wrong or could not be earned."""
+"""Turning reasoning-gym's generated entries into rows, and dropping those whose answers are wrong."""
 
 import json
 import re
@@ -17,12 +17,13 @@ Entry = dict[str, Any]
 
 
 def as_row(task: str, entry: Entry) -> dict[str, str] | None:
+    """Returns the entry as a row, or None if its answer is wrong or would not earn the full reward."""
     if task in _HAS_RIGHT_ANSWER and not _HAS_RIGHT_ANSWER[task](entry):
         return None
     answer = _own_answer(task, entry).strip()
     facts = {key: entry["metadata"][key] for key in TASKS[task].facts if key in entry["metadata"]}
     puzzle = json.dumps({"task": task, "answer": answer, **facts}, sort_keys=True, default=_plain)
-    # This also stops a release of reasoning-gym whose answers no longer mean what the check takes them to.
+    # This also catches a new release of reasoning-gym whose answers no longer match our check.
     if ReasoningGymReward()([f"<answer>{answer}</answer>"], reasoning_gym=[puzzle]) != [1]:
         return None
     return {"question": entry["question"].strip("\n"), "answer": answer, COLUMN: puzzle}
@@ -33,6 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 def _own_answer(task: str, entry: Entry) -> str:
+    """Returns a right answer. Two tasks give none, so theirs is built from the metadata."""
     if task == "graph_color":
         return json.dumps(entry["metadata"]["possible_answer"])
     if task == "rubiks_cube":
@@ -64,7 +66,7 @@ def _filters_as_asked(entry: Entry) -> bool:
 
 
 def _names_the_right_relative(entry: Entry) -> bool:
-    """For these, reasoning-gym looks at the wrong one of the two people."""
+    """For these four relations, reasoning-gym looks at the wrong one of the two people."""
     return entry["answer"] not in ("mother-in-law", "father-in-law", "niece", "nephew")
 
 

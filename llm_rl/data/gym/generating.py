@@ -1,4 +1,4 @@
-"""Running the worker that generates rows, and keeping them on the disk, since some tasks take minutes."""
+"""Running the worker that generates rows, and caching them on the disk, since some tasks take minutes."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def generated_rows(name: str, request: dict[str, Any]) -> list[Row]:
-    """`request` holds the arguments of `worker.generate`. `name` is for messages."""
+    """Returns the rows, cached if possible. `request` holds `worker.generate`'s arguments; `name` is for messages."""
     asked = json.dumps(request, sort_keys=True, default=str)
     path = _cache_file(name, asked)
     with ExitStack() as stack:
@@ -39,7 +39,7 @@ def generated_rows(name: str, request: dict[str, Any]) -> list[Row]:
 
 
 def _cache_file(name: str, asked: str) -> Path:
-    """Named after all that decides the rows: the request, Python, reasoning-gym and our own code."""
+    """The file's name is a hash of all that decides the rows: the request, Python, reasoning-gym and our code."""
     try:
         version = metadata.version("reasoning-gym")
     except metadata.PackageNotFoundError:

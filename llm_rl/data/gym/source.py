@@ -21,21 +21,25 @@ _MAX_SIZE = 1_000_000
 
 
 def is_gym(source: Source) -> bool:
+    """Whether the source is named `reasoning-gym:TASK`."""
     return bool(_NAME.fullmatch(source.name))
 
 
 def gym_layout(layout: Layout) -> Layout:
-    """Column settings are meant for a mixture's files. A template replaces the instruction on how to answer."""
+    """Returns the layout for generated rows. Of the user's, only the template applies: the rest is meant for files.
+
+    That template replaces our instruction on how to answer.
+    """
     return Layout(prompt_column="question", answer_column="answer", template=layout.template or _TEMPLATE)
 
 
 def gym_gold(value: Any) -> str:
-    """As it is: the rules for a maths answer would drop grids and sentences."""
+    """Returns the answer unchanged. The rules for reading a maths answer would reject grids and sentences."""
     return str(value)
 
 
 def gym_rows(source: Source, key: str, split: str) -> tuple[str, list[Row]]:
-    """A name for the rows, and the rows. `key` is the user's name for the source, for messages."""
+    """Returns a name for messages, and the generated rows. `key` is the setting that names the source."""
     if not is_gym(source):
         raise InputError(f"{source.name} takes no options; only reasoning-gym tasks do. Remove them from {key}.")
     task = _task(source.name, key)

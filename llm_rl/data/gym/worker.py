@@ -26,13 +26,16 @@ from llm_rl.errors import InputError, briefly
 SECONDS_PER_PROBLEM = 120
 _TEST_ONE_IN = 5
 _BATCH = 500  # a fixed size, because some tasks' problems depend on how many are asked for
-_PATIENCE = 300  # so many draws in a row without a new problem mean that the task has run out
+_PATIENCE = 300  # after this many draws in a row without a new problem, the task has run out
 
 
 def generate(
     task: str, options: dict[str, Any], split: str, size: int, seed: int, on_draw: Callable[[], object] = lambda: None
 ) -> Iterator[dict[str, str]]:
-    """Up to `size` distinct problems. A question's text decides its split, whatever the seed and the options."""
+    """Yields up to `size` distinct problems, and calls `on_draw` before each attempt.
+
+    A hash of the question decides its split, so the splits never overlap, whatever the seed and the options.
+    """
     seen: set[int] = set()
     misses, cause = 0, f"none of those drawn belongs to the {split} split"
     for dataset, index in _draws(task, options, seed):
@@ -46,7 +49,7 @@ def generate(
             if key in seen or (key % _TEST_ONE_IN == 0) != (split == "test"):
                 continue
             row = as_row(task, entry)
-        except Exception as error:  # a generator gives up on some draws, and has no class for that
+        except Exception as error:  # generators fail on some draws, with exceptions of any type
             cause = f"{type(error).__name__}: {briefly(error)}"
             continue
         if row is None:
@@ -60,6 +63,7 @@ def generate(
 
 
 def _draws(task: str, options: dict[str, Any], seed: int) -> Iterator[tuple[Any, int]]:
+    """Yields a reasoning-gym dataset and an index into it, without end."""
     from reasoning_gym.factory import DATASETS
 
     if task not in DATASETS:
@@ -77,7 +81,7 @@ def _draws(task: str, options: dict[str, Any], seed: int) -> Iterator[tuple[Any,
             getattr(config, "validate", lambda: None)()
             dataset = dataset_class(config=config)
         except Exception as error:  # most are assertions
-            raise InputError(f"reasoning-gym refuses its options: {briefly(error).rstrip('.')}") from None
+            raise InputError(f"reasoning-gym rejects its options: {briefly(error).rstrip('.')}") from None
         yield from ((dataset, index) for index in range(_BATCH))
 
 
@@ -100,6 +104,7 @@ def _stop_runaway_sequences() -> None:
 
 
 def _typed(options: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """Returns the options converted to the types of the task's configuration class."""
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(config_class)}
     typed = {}
     for name, value in options.items():
@@ -120,6 +125,7 @@ def _hash(text: str) -> int:
 
 
 def main() -> int:
+    """Reads the arguments of `generate` as JSON from standard input. Returns the exit status."""
     results = sys.stdout
     # Options that no problem can meet make some generators search for ever. The alarm then ends this process.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
