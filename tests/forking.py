@@ -18,6 +18,7 @@ import ctypes
 import gc
 import importlib
 import importlib.util
+import multiprocessing.util
 import os
 import re
 import runpy
@@ -175,7 +176,10 @@ def _fork_here(*call):
     sys.stderr.flush()
     if pid := os.fork():
         return pid
-    atexit._clear()  # those are the parent's to run
+    # The parent's exit handlers and child processes are not the fork's to deal with.
+    atexit._clear()
+    multiprocessing.process._children.clear()
+    atexit.register(multiprocessing.util._exit_function)
     _become(program, streams, keep)
 
 

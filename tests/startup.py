@@ -34,3 +34,7 @@ def pytest_load_initial_conftests(early_config):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked

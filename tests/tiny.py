@@ -1,7 +1,6 @@
 """Tiny random models, and the naive computations that the product must reproduce."""
 
 import json
-import os
 import random
 import string
 
@@ -9,7 +8,6 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from llm_rl import train
 from llm_rl.config.recipe_files import load_recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS
@@ -183,7 +181,9 @@ def naive_logprobs(model, rollouts, temperature=1.0):
     return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
 
 
-def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0):
+def make_rollouts(
+    model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0
+):
     """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler.
 
     `prefix` further tokens go before every prompt.
@@ -278,8 +278,3 @@ def restored(source, target):
     target.restore(lambda kind, name: state[kind][name], source.optimizer_steps)
     target.coefficients = source.coefficients
     return target
-
-
-def train_on_cpu(recipe, overrides):
-    os.environ["ACCELERATE_USE_CPU"] = "true"
-    train(recipe, overrides)

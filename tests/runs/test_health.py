@@ -20,6 +20,7 @@ from llm_rl.runs.diagnosis import diagnose
 from llm_rl.runs.folder import RunFolder
 from llm_rl.training.display import closing_report
 from tests import tiny
+from tests.forking import forked
 from tests.launching import ROOT, read_lines
 from tests.run_folders import metrics, saved_steps
 
@@ -167,5 +168,6 @@ def test_a_reward_stuck_in_native_code_ends_the_process_with_a_cause_and_a_check
     write_recipe(recipe, tmp_path / "recipe.yaml")
     settings = ["rewards.0.function=tests.runs.test_health:deadlocked", "run.reward_timeout_seconds=2"]
     command = [sys.executable, "-m", "llm_rl", "train", tmp_path / "recipe.yaml", *settings]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    with forked():
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (done.returncode, "cannot be interrupted" in done.stderr, saved_steps(recipe)) == (1, True, [2, 3])

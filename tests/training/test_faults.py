@@ -1,12 +1,13 @@
 """Kills, signals, full disks, damaged files and a lack of memory, in one process."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -20,23 +21,17 @@ import llm_rl.training.loop
 from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import write_recipe
 from llm_rl.learner.engine import STATE_KINDS
-from tests import tiny
+from tests.forking import forked
 from tests.launching import wait_until
 from tests.run_folders import contents, masters, metrics, repeatable, saved_steps
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 
-# At collection: a process has one fork server, and an earlier test's process pool may be what starts it.
-multiprocessing.set_forkserver_preload(
-    ["llm_rl.training.starting", "tests.tiny", "transformers.models.llama.modeling_llama"]
-)
-
 
 def in_new_process(recipe, *overrides):
-    """Forked from a server that has imported everything, so that it starts at once."""
-    process = multiprocessing.get_context("forkserver").Process(target=tiny.train_on_cpu, args=(recipe, overrides))
-    process.start()
-    return process
+    write_recipe(recipe, path := Path(recipe.run.dir).with_name("recipe.yaml"))
+    with forked():
+        return subprocess.Popen([sys.executable, "-m", "llm_rl", "train", path, *overrides])
 
 
 def assert_same_run(result, expected):
@@ -56,13 +51,12 @@ def test_twenty_kills_change_nothing_even_with_one_checkpoint_kept(recipe, tmp_p
         if kill % 5:
             wait_until(lambda: saved_steps(recipe) != before)  # noqa: B023
         if kill % 3 == 1:
-            while process.is_alive() and not any(run.glob("checkpoints/.*.partial")):
+            while process.poll() is None and not any(run.glob("checkpoints/.*.partial")):
                 pass
         else:
             time.sleep(rng.uniform(0, 2 * step_seconds))
         process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
+        assert process.wait() == -signal.SIGKILL
         mid_save += any(run.glob("checkpoints/.*.partial"))
     assert mid_save
     resumed = llm_rl.train(recipe, settings)
@@ -227,7 +221,7 @@ def test_memory_stays_flat_over_500_steps(recipe):
     small = ["sampling.prompts_per_step=2", "sampling.max_new_tokens=4", "algorithm.minibatches=1"]
     small += ["optimizer.lr=1e-6"]  # a run that has mastered its task would stop
     process = in_new_process(recipe, *small, "run.steps=500", "run.save_every=25", "run.eval_every=25")
-    process.join()
+    process.wait()
     peaks = [row["peak_memory_gib"] * 1024 for row in metrics(recipe)]
     assert len(peaks) == 500
     assert peaks[-1] - peaks[99] < 8
