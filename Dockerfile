@@ -9,7 +9,7 @@
 
 # The devel image has nvcc, which DeepSpeed and vLLM need for kernels that they compile at first use.
 # Its major version must be that of the CUDA build of torch that vLLM installs.
-ARG CUDA_VERSION=13.2.0
+ARG CUDA_VERSION=13.0.2
 FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04
 
 COPY --from=ghcr.io/astral-sh/uv:latest /uv /usr/local/bin/uv

@@ -21,5 +21,5 @@ if __name__ == "__main__":
     subprocess.run([sys.executable, "-m", "llm_rl", "export", best["target"], model_folder], check=True)
 
     chat = pipeline("text-generation", model_folder)
-    conversation = chat([{"role": "user", "content": "How much is 23 + 14?"}], max_new_tokens=32, do_sample=False)
+    conversation = chat([{"role": "user", "content": "What is 23 + 14?"}], max_new_tokens=32, do_sample=False)
     print(conversation[0]["generated_text"][-1]["content"])

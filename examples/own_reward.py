@@ -22,7 +22,7 @@ if __name__ == "__main__":
     rows = [{"prompt": f'Write a short sentence with the word "{word}".', "word": word} for word in WORDS]
     result = llm_rl.train(
         "quickstart",
-        ["data.eval=null", "run.steps=5", "run.dir=runs/own-reward"],
+        ["data.eval=null", "algorithm.kl.coef=0", "run.steps=5", "run.dir=runs/own-reward"],
         rewards=[uses_the_word, {"function": finishes, "weight": 0.5}],
         dataset=rows,
     )

@@ -7,7 +7,9 @@ data:
 sampling:
   prompts_per_step: 12
   max_new_tokens: 32
+algorithm:
+  kl: {coef: 0} # no KL penalty, so flat groups are skipped and a step is quicker
 optimizer:
   lr: 2e-5
 run:
-  steps: 4
+  steps: 3
