@@ -32,6 +32,9 @@ _GUESS_BEFORE = re.compile(
     r"(?:\b(?:is|be|either) |^|\b[a-z] ?= ?)[$]?(-?\d+)[\s$,]{0,4}or[\s$]{0,3}(?:\\[(\[])?\s?(?:[a-z] ?= ?)?$",
     re.IGNORECASE,
 )
+_MINUS_BEFORE = re.compile(r"[$=(\[] ?-$")
+"""The sign of `x = -\\boxed{5}`, which belongs to the answer. A bullet or a subtraction does not."""
+_MORE_NUMBERS = re.compile(r"\$?((?:, -?\d+)+)\$?\.?\s*$")
 _GUESS_AFTER = re.compile(
     rf"(?:\$|\\[)\]])?[ ,.]*[Oo]r (?:maybe )?(\(?[A-J]\)?(?![\w'])(?! [a-z])|[a-z] ?= ?-?\d\S*|{prose.VALUE.pattern})"
 )
@@ -43,6 +46,8 @@ _NEXT_WORD = re.compile(r"[\s$*]{0,4}(?:\\[)\]])?\s?([a-z]{1,20})")
 
 @dataclass(frozen=True, slots=True)
 class Extraction:
+    """The final answer that was found in a reply."""
+
     parts: tuple[str, ...]
     """Empty if there is no answer. Several if the reply gave several side by side."""
     source: str
@@ -59,6 +64,11 @@ class _Mark:
 
 
 def extract_answer(reply: str, truncated: bool = False, format: Format | None = None, question: str = "") -> Extraction:
+    """Returns the reply's final answer, from outside its reasoning.
+
+    `truncated` says that the reply was cut off. With `format`, an answer given in any other way is not found. The
+    `question` is used only to recognise a reply that repeats it.
+    """
     text, unfinished = outside_reasoning(reply)
     found = _from_text(text, truncated or unfinished, format, question)
     if not found.parts and unfinished:
@@ -108,6 +118,8 @@ def _marks(text: str, truncated: bool) -> Iterator[_Mark]:
         content: str | None
         if kind == "boxed":
             content, position = _argument(text, position)
+            if content and _MINUS_BEFORE.search(text, max(0, opening.start() - 4), opening.start()):
+                content = f"-{content}"
         elif kind == "tags":
             closing = _CLOSING_TAG.search(text, position)
             content = text[position : closing.start()] if closing else None
@@ -129,7 +141,7 @@ def _is_only_mentioned(text: str, mark: _Mark) -> bool:
 
 
 def _unwrapped(mark: _Mark, format: Format | None) -> _Mark:
-    """Tags may hold a box or whole sentences."""
+    """Reduces the content of answer tags, which may be a box or whole sentences, to the answer itself."""
     if mark.format != "tags" or not mark.content or len(mark.content) > prose.WINDOW:
         return mark
     inner = _from_text(_OPENING_TAG.sub(" ", mark.content), False, None, "")
@@ -149,7 +161,7 @@ def _argument(text: str, start: int) -> tuple[str | None, int]:
 
 
 def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
-    """The last mark, with those before it that the reply has neither taken back nor built on."""
+    """Returns the last mark, and those before it that the reply has neither taken back nor built on."""
     final, steps = [marks[-1]], [marks[-1]]
     for mark in reversed(marks[:-1]):
         gap = text[mark.end : steps[0].start][-prose.WINDOW :]
@@ -171,7 +183,7 @@ def _final_marks(text: str, marks: list[_Mark]) -> list[_Mark]:
 
 
 def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
-    """The conclusion that replaces the last mark, as in "Wait, I miscounted. It should be 8."."""
+    """Returns the answer that replaces the last mark, as after "Wait, I miscounted", or nothing."""
     after = text[last.end :][-prose.WINDOW :]
     if truncated or not phrases.SECOND_THOUGHT.search(after) or phrases.CHECK.search(after):
         return ()
@@ -182,7 +194,10 @@ def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
 
 
 def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
-    """The 8 of "\\boxed{7} or 8". Restating the answer, as in "1.5 hours, or 90 minutes", is no guess."""
+    r"""Returns other guesses beside the marked answer, such as the 8 of "\boxed{7} or 8".
+
+    A restatement, as in "1.5 hours, or 90 minutes", is no guess.
+    """
     content, after = final[-1].content or "", text[final[-1].end : final[-1].end + 200]
     if adjacent := _GUESS_AFTER.match(after):
         guess = prose.trimmed(adjacent[1])
@@ -192,6 +207,7 @@ def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
         return []
     before = _GUESS_BEFORE.search(text[max(0, final[0].start - 60) : final[0].start])
     guesses = [before[1]] if before else []
+    guesses += listed[1].split(", ")[1:] if (listed := _MORE_NUMBERS.match(after)) else []
     own, *later = prose.sentences("x" + after)
     if later and phrases.ANOTHER_GUESS.match(re.sub(r"^\W*(?:but |it )*", "", later[0], flags=re.IGNORECASE)):
         own += later[0]

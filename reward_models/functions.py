@@ -21,7 +21,7 @@ class RewardError(ValueError):
 
 
 def load_function(reference: str, kind: str = "reward") -> RewardFunction:
-    """Loads `path/to/file.py:name` or `package.module:name`."""
+    """Returns the function `path/to/file.py:name` or `package.module:name`. `kind` names it in error messages."""
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise RewardError(f"The {kind} function '{reference}' must be given as file.py:name or module:name.")
@@ -47,7 +47,7 @@ def load_function(reference: str, kind: str = "reward") -> RewardFunction:
 
 
 def _run_as_module(path: Path) -> ModuleType:
-    """Afresh each time, so that edits count. A process pool's workers import it again by its name."""
+    """Runs the file anew on each call, so that edits count. A process pool's workers import it again by its name."""
     aliases = (f"{_ALIAS}{number}_{bytes(path).hex()}" for number in count())
     names = chain([path.stem] if _is_imported_by_its_stem(path) else [], aliases)
     name = next(name for name in names if name not in sys.modules)
@@ -81,7 +81,7 @@ sys.meta_path.append(_AliasFinder)
 
 
 def text_of(turn: Any) -> str:
-    """The text of a prompt or completion, which TRL gives either as it is or as a conversation."""
+    """Returns the text of a prompt or completion. For a conversation, that is the text of its last message."""
     if isinstance(turn, str):
         return turn
     content = (turn if isinstance(turn, dict) else turn[-1])["content"] or ""
@@ -89,4 +89,5 @@ def text_of(turn: Any) -> str:
 
 
 def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the prompt as a conversation. Plain text becomes one message from the user."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

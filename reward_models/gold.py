@@ -32,9 +32,10 @@ _STATED_RESULT = re.compile(r"\b(?:answer|solution|result)(?: is)?:? +(?!is\b)(\
 
 
 def gold_answer(value: Any) -> str | None:
-    """The bare answer in a dataset's answer or worked solution, or None if there is none.
+    """Returns the bare answer in a dataset's answer or worked solution, or None if there is none.
 
-    A list must hold spellings of one answer: one of different values may be alternatives or parts, so it has none.
+    A list must hold spellings of one answer. A list of different values gives None, since they may be alternatives or
+    parts.
     """
     if isinstance(value, list):
         spellings = [gold_answer(each) for each in value]
@@ -69,7 +70,7 @@ def _with_backslashes_repaired(text: str) -> str:
 
 
 def _stated_result(solution: str) -> str | None:
-    """What a solution without a box ends on, as in "So the answer is 96.", if that is a formula and nothing else."""
+    """Returns the formula on which a solution ends, as in "So the answer is 96", or None."""
     last = prose.sentences(solution[-prose.WINDOW :])[-1:]
     stated = _STATED_RESULT.search(last[0].strip()) if last else None
     result = stated[1].rstrip(". ").strip("*") if stated else ""

@@ -11,7 +11,10 @@ _MAX_TOKENS = 8192
 
 
 class LearnedReward:
-    """A model with one output scores by that logit; one with several, by the probability of `label`."""
+    """Scores replies with a sequence classifier.
+
+    A model with one output gives its logit, and a model with several gives the probability of `label`.
+    """
 
     def __init__(self, name: str, label: str | None = None, device: str | None = None) -> None:
         from transformers import AutoConfig, AutoTokenizer

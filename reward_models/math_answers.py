@@ -14,6 +14,8 @@ _MAX_QUESTION_CHARACTERS = 4000
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The result of grading one reply: its reward, the answer that was found in it, and the reason."""
+
     reward: float | None
     """None where the gold answer is unusable."""
     extracted: str | None
@@ -23,7 +25,11 @@ class Verdict:
 def grade(
     reply: str, answer: Any, truncated: bool = False, format: Format | None = None, question: str = ""
 ) -> Verdict:
-    """`answer` is a dataset's answer or worked solution. The `question` tells its options and what work it asks for."""
+    """Returns the verdict on one reply, given a dataset's `answer` or worked solution.
+
+    `truncated` says that the reply was cut off. With `format`, an answer given in any other way earns nothing. The
+    `question` supplies the options of a multiple choice, and says what work is asked for.
+    """
     question = (question or "")[-_MAX_QUESTION_CHARACTERS:]
     found, gold = extract_answer(reply, truncated, format, question), gold_answer(answer)
     extracted = ", ".join(found.parts) or None

@@ -111,7 +111,7 @@ _SHORT_WORDS = frozenset({
 
 @lru_cache(maxsize=65_536)
 def tidy(text: str) -> str:
-    """One spelling for what people and models write in many, with the meaning unchanged."""
+    """Returns the answer in one standard spelling, with its meaning unchanged. Arguments named `tidied` take this."""
     if text.isascii() and text.isdigit():
         return text
     if not text.isascii():
@@ -146,7 +146,7 @@ def _plain(text: str) -> str:
 
 
 def closing_brace(text: str, opening: int) -> int | None:
-    """The index of the brace that closes the one at `opening`, or None if none does."""
+    """Returns the index of the brace that closes the one at `opening`, or None if none does."""
     depth = 0
     for brace in _BRACE.finditer(text, opening):
         depth += (brace[0] == "{") - (brace[0] == "}")
@@ -156,19 +156,22 @@ def closing_brace(text: str, opening: int) -> int | None:
 
 
 def unmarked(tidied: str) -> str:
-    r"""Without the \text around words."""
+    r"""Returns the text without the \text around its words."""
     return " ".join(_TEXT.sub(r" \1 ", tidied).split())
 
 
 @lru_cache(maxsize=65_536)
 def compact(tidied: str) -> str:
-    """Equal for two answers that differ only in spacing, text markup or needless braces. `1 2` is not `12`."""
+    """Returns a key that is equal for answers that differ only in spacing, text markup or needless braces.
+
+    `1 2` and `12` keep different keys.
+    """
     text = re.sub(r"(?<=[_^])\{(\w)\}(?!\d)", r"\1", unmarked(tidied))
     return re.sub(r"(\d \d|\d, \d{3}\b)| ", lambda space: space[1] or "", text).rstrip(".")
 
 
 def is_word(letters: str) -> bool:
-    """Whether a run of letters is English, as `apples` is, and not a product such as `xy`, `abc` or `nRT`."""
+    """Returns whether the letters are an English word, as `apples` is, and not a product such as `abc` or `nRT`."""
     if letters.lower() in _SHORT_WORDS:
         return not letters.isupper()
     is_product = letters in ascii_lowercase or (letters[0] == "a" and list(letters) == sorted(letters))
@@ -176,7 +179,10 @@ def is_word(letters: str) -> bool:
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:
-    """Like `re.split` with one group: the pieces, with the separator that stood between each two."""
+    """Splits at each match of the pattern `separator` that is outside all brackets.
+
+    Returns the pieces with the separators between them, as `re.split` does for a pattern with a group.
+    """
     pieces, depth, start = [], 0, 0
     for token in re.finditer(f"{_BRACKET}|{separator}", text):
         if token["open"] or token["close"]:
@@ -188,7 +194,7 @@ def split_outside_brackets(text: str, separator: str) -> list[str]:
 
 
 def inside(text: str, openings: tuple[str, ...], closings: tuple[str, ...]) -> str | None:
-    """What one pair of brackets around the whole text holds. None for `(a)(b)`, or for other brackets."""
+    """Returns what one pair of these brackets around the whole text holds, or None, as for `(a)(b)`."""
     opening = next(filter(text.startswith, openings), None)
     closing = next(filter(text.endswith, closings), None)
     if not opening or not closing or len(text) < len(opening + closing):
@@ -203,7 +209,7 @@ def inside(text: str, openings: tuple[str, ...], closings: tuple[str, ...]) -> s
 
 @lru_cache(maxsize=65_536)
 def unwrapped(tidied: str) -> str:
-    """Without the quotes and brackets around the whole of it, unless they make it a tuple or an interval."""
+    """Returns the text without quotes and brackets around all of it, unless they make it a tuple or an interval."""
     while pair := next((pair for pair in _ENCLOSURES if tidied[:1] + tidied[-1:] == pair), None):
         content = inside(tidied, (pair[0],), (pair[1],))
         if not content or (pair in ("()", "[]", "<>") and len(split_outside_brackets(content, "[,;]")) > 1):
@@ -213,14 +219,14 @@ def unwrapped(tidied: str) -> str:
 
 
 def split_list(tidied: str) -> list[str]:
-    """The members of a list such as `1, 2 or 3`. In `1,000, 2,000` only the comma before a space separates."""
+    """Returns the members of a list such as `1, 2 or 3`. In `1,000, 2,000`, only the comma before a space separates."""
     if re.search(r"[,;] |\b(?:or|and)\b", tidied):
         tidied = re.sub(r"(?<![\d.,(\[{])\d{1,3}(?:,\d{3})+(?![\d)\]]|,\d)", lambda n: n[0].replace(",", ""), tidied)
     return list(filter(None, split_outside_brackets(tidied, r"[,;]|\b(?:or|and)\b|\\\\")[::2]))
 
 
 def with_each_sign(tidied: str) -> list[str]:
-    r"""The values that `1 \pm 2` stands for. Several signs vary freely, unless a `\mp` ties them together."""
+    r"""Returns the values that `1 \pm 2` stands for. Several signs vary freely, unless a `\mp` ties them together."""
     pieces = re.split(r"\\(pm|mp)(?![a-z])", tidied)
     signs = pieces[1::2]
     if "mp" in signs or len(signs) > 3:

@@ -9,9 +9,9 @@ def _any(pattern: str) -> re.Pattern[str]:
 
 _DOUBT = r"either|maybe|perhaps|possibly|probably|might|may (?:also )?be|could(?: also)? be|can also be|guess\w*"
 DOUBT = _any(rf"\b(?:{_DOUBT}|candidates?|not sure|unsure|one of the following)\b")
-"""A hedge even beside a single value."""
+"""Words that make even a single value a guess."""
 HEDGE = _any(rf"{DOUBT.pattern}|\b(?:or|between(?=\W+\d)|options|one of|alternatively|otherwise|if not|also accept)\b")
-"""A hedge between two values."""
+"""Words that make two values alternatives."""
 ANOTHER_GUESS = _any(rf"\b(?:or|{_DOUBT})(?:[ ,]+(?:maybe|perhaps|possibly|even|also|be|it|is|it's))*[ ,}}]*")
 
 SECOND_THOUGHT = _any(
@@ -41,7 +41,7 @@ POSTSCRIPT = _any(
 """A sentence after the conclusion that adds nothing to it."""
 
 EXAMPLE = _any(r"\b(?:for example|for instance|e\.g\.|such as|like this)[\s,:$]*$")
-"""Before a box that only shows the format."""
+"""Words before a box that only shows the format."""
 
 DENIAL = _any(
     r"(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer) than|(?:^\W*|\bis |\bbe )at (?:least|most))"
@@ -52,7 +52,7 @@ ASIDE = _any(
     r"|(?<!left )(?<!up )with|at|(?<!total )(?<!sum )of|all|each"
     r"|(?<!need )(?<!needs )(?<!has )(?<!have )to \w+)(?: the| her| his| their)?\s+$"
 )
-"""Before a number that is a circumstance and not the result, as in "23 marbles in 3 bags"."""
+"""Words before a number that is a detail and not the result, as in "23 marbles in 3 bags"."""
 LOOSE_END = _any(
     r"\b(?:the|an?|and|or|but|to|of|is|are|we|so|then|now|by|with|from|for|that|which|while|when|because|since|plus"
     r"|minus|times|if|in)$|[-+*/=,:(\u00d7\u00f7\u2026]$|\.\.\.$"

@@ -34,6 +34,7 @@ _COPULA = re.compile(r"\b(?:is|are|be|equals)\b:?")
 
 
 def sentences(text: str) -> list[str]:
+    """Splits the text into sentences and lines, keeping each formula whole."""
     found, start, text = [], 0, _BULLET.sub("", text) if "\n" in text else text
     for match in _SENTENCE_END.finditer(text):
         if match["end"]:
@@ -43,7 +44,7 @@ def sentences(text: str) -> list[str]:
 
 
 def stated(rest: str, truncated: bool) -> list[str]:
-    """The answer's parts in the text after "the answer is". Empty where it states nothing."""
+    """Returns the answer's parts from the text that follows "the answer is", or nothing if it states none."""
     sentence, *later = sentences("x" + rest[:WINDOW]) or [""]
     on_next_line = not sentence[1:].strip("*_: \n")
     sentence, *later = later or [""] if on_next_line else [sentence[1:], *later]
@@ -70,7 +71,7 @@ def stated(rest: str, truncated: bool) -> list[str]:
 
 
 def concluded(text: str, question: str) -> tuple[list[str], str]:
-    """The answer's parts in a finished reply's last sentence, or nothing and the reason."""
+    """Returns the answer's parts from a finished reply's last sentence, with their source or the reason for none."""
     text = _DECORATED_NUMBER.sub(r"\1", re.sub(r"<<[^<>]*>>", "", text[-WINDOW:]))
     text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text)  # a power, not bold type
     found = [sentence.strip() for sentence in sentences(text)]
@@ -102,13 +103,13 @@ def concluded(text: str, question: str) -> tuple[list[str], str]:
 
 
 def trimmed(value: str) -> str:
-    """A match of `VALUE` without the sentence's punctuation."""
+    """Returns a match of `VALUE` without the sentence's punctuation."""
     value = value.rstrip(".,;:!\"'\u201d\u2019\u00bb_`")
     return value.strip("()") if value.count("(") != value.count(")") and "," not in value else value
 
 
 def _choice(sentence: str, text: str) -> str | None:
-    """The option that a reply ends on, as in "Option B", "So (B) is correct" or a last line "B. Granite"."""
+    """Returns the option that a reply ends on, as in "Option B", "So (B) is correct" or a last line "B. Granite"."""
     *earlier, line = text[-WINDOW:].replace("**", "").strip().split("\n")
     if _LABEL.match(line + " ") and not any(_LABEL.match(each + " ") for each in earlier[-2:]):
         return line.strip() if len(sentences(line)) <= 2 and len(line.split()) <= _MAX_OPTION_WORDS else None
@@ -127,11 +128,12 @@ def _trails_off(sentence: str) -> bool:
 
 
 def is_formula(text: str) -> bool:
+    """Returns whether the text has no English words in it, other than marked ones, "and" and "or"."""
     return not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2}", re.sub(r"\\text\{[^{}]*\}|\b(?:and|or)\b|pi", "", tidy(text)))
 
 
 def _predicate(sentence: str, alone: bool) -> list[str]:
-    """All that follows the last "is", if that is a formula or one word."""
+    """Returns what follows the last "is", if that is a formula or one word."""
     *subject, predicate = _COPULA.split(sentence)
     predicate = predicate.strip().rstrip(".!").strip("*_ ").rstrip(".")
     if VALUE.search(predicate):
@@ -141,14 +143,17 @@ def _predicate(sentence: str, alone: bool) -> list[str]:
 
 
 def _lists_another(earlier: str, last: str) -> bool:
-    """Whether two sentences differ in nothing but one plain number, as the items of a list do."""
+    """Returns whether two sentences differ in nothing but one plain number, as the items of a list do."""
     shapes = {VALUE.sub("0", _LABEL.sub("", sentence)).strip(" .,;") for sentence in (earlier, last)}
     values = [as_number(tidy(value)) for sentence in (earlier, last) for value in VALUE.findall(sentence)]
     return len(shapes) == 1 and len(values) == 2 and all(values) and values[0] != values[1]
 
 
 def _chosen(sentence: str, leading: bool = False) -> list[str]:
-    """The value that a sentence asserts, with those listed beside it. With `leading`, one at its start wins."""
+    """Returns the value that a sentence asserts, and any that are listed beside it.
+
+    With `leading`, a value at the start of the sentence is preferred.
+    """
     hedged = phrases.HEDGE.search(sentence)
     bold = [text for text in re.findall(r"\*\*([^*]+)\*\*", sentence) if VALUE.search(text)]
     sentence = bold[0] if len(bold) == 1 and not hedged else sentence.replace("**", "  ")

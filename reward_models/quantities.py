@@ -72,7 +72,10 @@ class Description:
     words: frozenset[str] = frozenset()
 
     def fits(self, gold: "Description") -> bool:
-        """Either may say less than the other, but a direction such as "left" is part of the answer."""
+        """Returns whether the two agree.
+
+        Either may say less than the other, but a direction such as "left" is part of the answer and must be given.
+        """
         if self.units and gold.units and self.units != gold.units:
             return False
         if any(_DIRECTION.match(word) for word in gold.words - self.words):
@@ -105,7 +108,7 @@ class Number:
 
 @lru_cache(maxsize=65_536)
 def as_number(tidied: str) -> Number | None:
-    """None unless the whole text is one finished number."""
+    """Returns the number, or None unless the whole text is one finished number with optional units."""
     if tidied.lower() in _COUNTS:
         return Number(Fraction(_COUNTS.index(tidied.lower())))
     match = _NUMBER.fullmatch(tidied)
@@ -158,7 +161,10 @@ def _with_suffix(number: Number, suffix: str) -> Number | None:
 
 
 def starts_with_words(suffix: str) -> bool:
-    """Unmarked, `2k`, `5 x` and `3ab` are algebra, while `5cm`, `3rd`, `9 m/s` and `8 apples` are not."""
+    """Returns whether what follows a number is units or words.
+
+    `2k`, `5 x` and `3ab` are algebra, while `5cm`, `3rd`, `9 m/s` and `8 apples` are not.
+    """
     if re.match(r" ?(?:[(/] ?)?\\text\{| ?%|\^\\circ|(?:st|nd|rd|th)\b| \([A-Za-z]{2,}\)$| m ?/ ?s\b", suffix):
         return True
     first = re.match(r"( ?/? ?)([a-zA-Z]{2,}|[ap]\.m)", suffix)
@@ -170,7 +176,7 @@ def starts_with_words(suffix: str) -> bool:
 
 @lru_cache(maxsize=65_536)
 def describe(text: str) -> Description | None:
-    """None if the text holds anything but units and words, or words that would change the value beside them."""
+    """Returns the units and words in the text, or None if it holds anything else or a word that changes the value."""
     text = (
         re.sub(r"\^\\circ", " degree ", unmarked(text))
         .lower()
@@ -213,7 +219,7 @@ def _stem(word: str) -> str:
 
 
 def same_number(given: Number, expected: Number) -> bool:
-    """Exactly, with units that fit. `35%` is both 35 and 0.35."""
+    """Returns whether the values are exactly equal and their units fit. `35%` equals both 35 and 0.35."""
     if not given.description.fits(expected.description):
         return False
     if not expected.description.units and any(unit.startswith("base") for unit in given.description.units):

@@ -15,7 +15,7 @@ _END_OF_TURN = re.compile(r"(?:<\|(?:return|end)\|>|<turn\|>)\s{0,4}\Z")
 
 
 def outside_reasoning(reply: str) -> tuple[str, bool]:
-    """The text outside reasoning blocks, and whether the reply ends inside one."""
+    """Returns the text outside reasoning blocks, and whether the reply ends inside one."""
     kept: list[str] = []
     start, inside = 0, False
     for tag in REASONING_TAG.finditer(reply):

@@ -9,16 +9,16 @@ from reward_models.quantities import as_number, same_number
 
 
 def same_value(first: str, second: str) -> bool:
-    """True for equal numbers in any spelling, and for texts that differ only in markup."""
+    """Returns True for equal numbers in any spelling, and for texts that differ only in markup."""
     first, second = _last_side(first), _last_side(second)
     one, other = as_number(first), as_number(second)
     return same_number(one, other) if one and other else compact(first) == compact(second)
 
 
 def value_keys(answer: str) -> list[str | Fraction]:
-    """Two answers with the `same_value` share one of these keys, so an index of them finds every candidate.
+    """Returns keys for an index of answers: any two answers with the `same_value` share a key.
 
-    No single key would do: 50% is the same as both 50 and 0.5, which differ.
+    One key would not do, because 50% is the same as both 50 and 0.5, which differ.
     """
     text = _last_side(answer)
     if (number := as_number(text)) is None:
@@ -27,7 +27,7 @@ def value_keys(answer: str) -> list[str | Fraction]:
 
 
 def restates(first: str, second: str) -> bool:
-    """Whether one is the other's value, perhaps as a rounded decimal."""
+    """Returns whether one is the other's value, perhaps as a rounded decimal."""
     first, second = tidy(first), tidy(second)
     if same_value(first, second) or (constant_value(first) or 0) == constant_value(second) != 0:
         return True

@@ -183,7 +183,9 @@ def naive_logprobs(model, rollouts, temperature=1.0):
     return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
 
 
-def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0):
+def make_rollouts(
+    model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0
+):
     """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler.
 
     `prefix` further tokens go before every prompt.

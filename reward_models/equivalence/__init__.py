@@ -1,4 +1,4 @@
 """Whether a written answer equals the gold answer. Start with `comparison.py`.
 
-An answer is accepted only if all of it is read. What no reader understands must be the gold answer's own text.
+An answer is accepted only if every part of it is understood. Notation that is not must match the gold answer as text.
 """

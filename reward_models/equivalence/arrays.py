@@ -16,7 +16,7 @@ _PLACE = "\0"
 
 
 def as_matrices(given: str, gold: str) -> tuple[Rows, Rows] | None:
-    """The rows of both, if one is a matrix and the other is one too, or its entries in brackets."""
+    """Returns the rows of both answers, or None unless one is a matrix and the other a matrix or a bracketed list."""
     rows, gold_rows = _matrix_rows(given), _matrix_rows(gold)
     rows = rows or (gold_rows and _bracketed_rows(given, like=gold_rows))
     gold_rows = gold_rows or (rows and _bracketed_rows(gold, like=rows))
@@ -24,7 +24,10 @@ def as_matrices(given: str, gold: str) -> tuple[Rows, Rows] | None:
 
 
 def _matrix_rows(tidied: str) -> Rows | None:
-    """The entries of a matrix, or of a sum of multiples of matrices. None for a product or a power of them."""
+    """Returns the entries of a matrix, or of a sum of multiples of matrices.
+
+    Returns None for anything else, such as a product or a power of matrices.
+    """
     matrices = [_rows(matrix["body"]) for matrix in _MATRIX.finditer(tidied)]
     if not matrices or len({tuple(map(len, rows)) for rows in matrices}) > 1:
         return None
@@ -53,7 +56,7 @@ def _entry(frame: str, entries: tuple[str, ...]) -> str:
 
 
 def _bracketed_rows(tidied: str, like: Rows) -> Rows | None:
-    """`(1, 2)` as a row or a column, whichever `like` is, and `[[1, 2], [3, 4]]` as its rows."""
+    """Reads `(1, 2)` as a row or a column, to match the shape of `like`, and `[[1, 2], [3, 4]]` as two rows."""
 
     def items(text: str) -> list[str] | None:
         return tuple_items(f"({text[1:-1]})" if text.startswith("[") and text.endswith("]") else text)
@@ -65,7 +68,7 @@ def _bracketed_rows(tidied: str, like: Rows) -> Rows | None:
 
 
 def as_ratios(given: str, gold: str) -> tuple[list[str], list[str]] | None:
-    """The terms of both, if one is a ratio such as `2 : 3` and the other is one too, or a fraction."""
+    """Returns the terms of both answers, or None unless one is a ratio, `2 : 3`, and the other a ratio or fraction."""
     if ":" not in given + gold:
         return None
     terms, gold_terms = _ratio_terms(given), _ratio_terms(gold)

@@ -16,7 +16,7 @@ from reward_models.quantities import as_number, same_number
 
 
 def same_chain(given: Member, gold: Member, task: Task, same: Callable[[str, str], bool]) -> bool:
-    """Whether the answer states the gold member's value, and nothing that contradicts it. `same` compares values."""
+    """Returns whether the answer states the gold value and nothing that contradicts it. `same` compares two values."""
     if len(gold.sides) == 1:
         results = _results(given.sides)
         return any(same(result, gold.sides[0]) for result in results) and all(
@@ -36,7 +36,10 @@ def same_chain(given: Member, gold: Member, task: Task, same: Callable[[str, str
 
 
 def _results(sides: tuple[str, ...]) -> list[str]:
-    """The sides that state the final value. Only one value may be rounded to the last side, or guesses would pay."""
+    """Returns the sides that state the final value.
+
+    Only one value may round to the last side, or a chain of guesses would earn reward.
+    """
     *working, last = sides
     exact = working[-1] if working and _agree(working[-1], last) else last
     return [last, *(side for side in working if _equal(side, exact))]
@@ -47,7 +50,7 @@ def _form(side: str) -> object:
 
 
 def _agree(side: str, later: str) -> bool:
-    """Whether a later side has this side's value, perhaps rounded."""
+    """Returns whether the later side has this side's value, perhaps rounded."""
     return _equal(side, later) or is_rounding_of(later, side)
 
 
@@ -63,7 +66,7 @@ def _equal(side: str, other_side: str) -> bool:
 
 
 def _may_lead_to(side: str, following: str, given: Member, gold: Member, task: Task) -> bool:
-    """For a side with another value than the last: whether it is a step toward it, and not a second claim."""
+    """Returns whether a side whose value differs from the last side's is a step of working, and not a second claim."""
     value, next_value = constant_value(side), constant_value(following)
     if value is not None and next_value is not None:
         return _is_a_step(side, value, following, next_value)
@@ -85,7 +88,7 @@ def _may_lead_to(side: str, following: str, given: Member, gold: Member, task: T
 
 
 def _is_a_step(side: str, value: Fraction, following: str, next_value: Fraction) -> bool:
-    """Working is often loose: `2 + 3 = 5 * 2`, `4 * 50 = $2`, `10 / 3 = 4 buses`, `90 minutes = 1.5 hours`."""
+    """Allows loose working, such as `2 + 3 = 5 * 2`, `4 * 50 = $2`, `10 / 3 = 4 buses` and `90 min = 1.5 hours`."""
     one, other = as_number(side), as_number(following)
     rounds = value.denominator != 1 and next_value.denominator == 1 and abs(value - next_value) < 1
     if one and other:

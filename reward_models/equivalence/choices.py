@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def as_choice(tidied: str) -> Choice | None:
-    """Reads `B`, `(b)`, `Option B`, `B. Granite` and `25 (B)`."""
+    """Returns the choice in `B`, `(b)`, `Option B`, `B. Granite` or `25 (B)`, and None for any other text."""
     text = unwrapped(unmarked(tidied))
     if labelled := _LABELLED.fullmatch(text):
         return Choice(next(filter(None, labelled.groups())).upper(), labelled[5].strip())
@@ -34,7 +34,10 @@ def as_choice(tidied: str) -> Choice | None:
 
 
 def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[str, str], bool]) -> bool | None:
-    """None if neither the gold answer nor the reply is a choice, so that they are compared as values."""
+    """Returns whether the answer picks the gold option, by its letter or by its value.
+
+    Returns None if this is no multiple choice, and the caller then compares the two as values.
+    """
     letters = "".join(options) or "ABCDEFGHIJ"
     expected, chosen = as_choice(gold), as_choice(given)
     if expected and not (expected.letter in letters and (options or re.match(r"\W*[A-Z]|\(", unmarked(gold)))):
@@ -66,6 +69,6 @@ def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[
 
 
 def _letters(text: str, letters: str) -> set[str] | None:
-    """The letters of `ACD` or `A, C and D`."""
+    """Returns the letters of `ACD` or `A, C and D`, or None for any other text."""
     chosen = "".join(unwrapped(member) for member in split_list(unmarked(text))).replace(" ", "")
     return set(chosen) if set(chosen) <= set(letters) and len(set(chosen)) == len(chosen) else None

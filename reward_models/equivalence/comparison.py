@@ -26,9 +26,15 @@ _SPOKEN_AND = re.compile(r"(?:(?<=[a-z]{3})|(?<=[a-z]{3}\})) and (?=\d+ ?(?:\\te
 
 
 def mismatch(parts: Sequence[str], gold: str, question: str = "") -> str | None:
-    """Why the answer is not the gold, or None if it is. Several parts must be the gold's list, or each equal it."""
+    """Returns the reason why the answer is wrong, or None if it is right.
+
+    An answer in several `parts`, such as two boxes, is right if they form the gold list or each equals the gold answer.
+    """
     comparison, gold = _Comparison(task_of(question)), tidy(gold)
     answers = list(dict.fromkeys(map(tidy, parts)))
+    # Tidying drops currency signs, but $5 is not 5 cents.
+    if re.search(r"\bcents?\b", gold) and any(re.fullmatch(r"\\?\$ ?[\d.,]+", part) for part in parts):
+        return "another number"
     try:
         if all(comparison.same_answer(answer, gold) for answer in answers):
             return None
@@ -53,7 +59,7 @@ def _reason(answer: str, gold: str) -> str:
 
 
 class _Comparison:
-    """Raises TooCostly past its limits on the number and the nesting of values."""
+    """Compares one answer with its gold answer, and raises TooCostly if it has too many or too deeply nested values."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -100,7 +106,7 @@ class _Comparison:
         return names_agree and same_chain(given, gold, self._task, self._same_value)
 
     def _same_value(self, given: str, gold: str) -> bool:
-        """For one value, which may be a matrix, a tuple, a set, a region or a ratio."""
+        """Compares one value, which may be a matrix, a tuple, a set, a region, a ratio or a scalar."""
         self._count += 1
         self._depth += 1
         try:
@@ -149,7 +155,7 @@ def _has_variables(member: Member) -> bool:
 
 
 def _is_relation(member: Member) -> bool:
-    """Whether it is an inequality, or an equation that is not solved for a name."""
+    """Returns whether the member is an inequality, or an equation that is not solved for a name."""
     if re.search(INEQUALITY, member.sides[0]):
         return True
     return not member.name and len(member.sides) == 2 and as_relation(member.statement) is not None

@@ -27,7 +27,10 @@ _MAX_DEPTH = 30
 
 
 class Expression(NamedTuple):
-    """`2/x` is a "product" of the "number" 2 and the "reciprocal" of the "symbol" x."""
+    """A node of a formula's tree.
+
+    For example, `2/x` is a "product" of the "number" 2 and the "reciprocal" of the "symbol" x.
+    """
 
     kind: str
     operands: tuple["Expression", ...] = ()
@@ -35,6 +38,7 @@ class Expression(NamedTuple):
     """A number's digits, or the name of a symbol, a constant or an unknown function."""
 
     def walk(self) -> Iterator["Expression"]:
+        """Yields this node and all nodes below it."""
         yield self
         for operand in self.operands:
             yield from operand.walk()
@@ -45,20 +49,23 @@ class Expression(NamedTuple):
 
     @property
     def kinds(self) -> set[str]:
+        """The kinds of all nodes in the tree."""
         return {node.kind for node in self.walk()}
 
 
 def node(kind: str, *operands: Expression) -> Expression:
+    """Returns the node that applies the operation `kind` to the operands."""
     return Expression(kind, operands)
 
 
 def number(digits: str) -> Expression:
+    """Returns the leaf for a number with these digits."""
     return Expression("number", text=digits)
 
 
 @lru_cache(maxsize=65_536)
 def parse(tidied: str) -> Expression | None:
-    """None if the text is not one formula, or holds notation that is not known here, such as a sum or a limit."""
+    """Returns the formula's tree, or None if the text is not one formula or uses notation such as a sum or a limit."""
     tokens = list(_TOKEN.finditer(tidied))
     plain = [token.span() for token in tokens if token.lastgroup == "symbol" and len(token[0]) > 1]
     if any(not any(start < word.start() < end for start, end in plain) for word in _words(tidied)):
@@ -70,11 +77,12 @@ def parse(tidied: str) -> Expression | None:
 
 
 def variables_in(tidied: str) -> set[str]:
-    """The variables of any text, which need not be one formula."""
+    """Returns the names of the variables in any text, which need not be one formula."""
     return {_name(symbol[0]) for symbol in _symbols(tidied)} - set(_CONSTANTS)
 
 
 def renamed(tidied: str, names: Mapping[str, str]) -> str:
+    """Returns the text with its variables renamed, where `names` maps each old name to a new one."""
     for symbol in reversed(list(_symbols(tidied))):
         if new := names.get(_name(symbol[0])):
             tidied = f"{tidied[: symbol.start()]} {new} {tidied[symbol.end() :]}"
@@ -99,7 +107,7 @@ class _Unreadable(Exception):
 
 
 class _Parser:
-    """Recursive descent. `_kinds` says which tokens are numbers and symbols."""
+    """A recursive-descent parser. `_kinds` says which tokens are numbers and which are symbols."""
 
     def __init__(self, tokens: list[re.Match[str]]) -> None:
         self._tokens = [token[0] for token in tokens] + [""] * 8
@@ -112,7 +120,7 @@ class _Parser:
         return self._tokens[self._place]
 
     def _take(self, *expected: str) -> str:
-        """The next token. Given `expected`, only one of those, or else an empty string."""
+        """Consumes and returns the next token. If it is not one of `expected`, returns "" and consumes nothing."""
         token = self._next
         if not token or (expected and token not in expected):
             return ""
@@ -176,7 +184,7 @@ class _Parser:
         return node("negative", self._argument()) if self._take("-") else self._argument()
 
     def _argument(self) -> Expression:
-        """One token or one group, as a command takes it."""
+        """Parses one token or one bracketed group, which is what a LaTeX command takes."""
         kind, token = self._kinds[self._place], self._take()
         if token in _GROUPS:
             return self.until(_GROUPS[token])
@@ -244,7 +252,7 @@ class _Parser:
         return node("power", value, exponent) if exponent else value
 
     def _bare_argument(self) -> Expression:
-        r"""The `2t` of `\sin 2t \cos t`."""
+        r"""Parses a function's argument that has no brackets, such as the `2t` of `\sin 2t \cos t`."""
         is_fenced, factors = self._next in _FENCES, [self._power()]
         while not is_fenced and self._factor_follows() and self._next not in (*_FUNCTIONS, *_GROUPS, "e"):
             factors.append(self._power())

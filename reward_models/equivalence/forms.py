@@ -19,7 +19,7 @@ _MAX_TERMS_COMPARED = 12
 
 
 def is_worked_out(given: Expression, gold: Expression, task: Task) -> bool:
-    """For two formulas of equal value. Only these are allowed:
+    """Returns whether an answer with the right value also has an allowed form. These forms are allowed:
 
     1. The gold answer's own form, in any order.
     2. Where the question does not state the value, name a form or say "simplify": any form with no arithmetic
@@ -44,7 +44,10 @@ def is_worked_out(given: Expression, gold: Expression, task: Task) -> bool:
 
 
 def _is_roundabout(given: Expression, gold: Expression) -> bool:
-    r"""Whether it is far longer than a gold answer without functions, or has one to look up, as `\sin 60^\circ`."""
+    r"""Returns whether the answer is far longer than an algebraic gold answer, or leaves a function to look up.
+
+    `\sin 60^\circ` for `\sqrt{3}/2` is an example.
+    """
     if not gold.kinds <= _ALGEBRA:
         return False
     if any(each.kind not in _ALGEBRA and not each.variables for each in given.walk()):
@@ -85,7 +88,7 @@ def _is_simpler(given: Expression, stated: Expression) -> bool:
 
 
 def _factors(expression: Expression, power: int = 1) -> tuple[int, list[tuple[Expression, int]]]:
-    """A product's sign and its factors, each with 1 if it multiplies or -1 if it divides."""
+    """Returns a product's sign and its factors, each with the power 1 if it multiplies or -1 if it divides."""
     if expression.kind not in ("product", "negative", "reciprocal"):
         return 1, [(expression, power)]
     sign = -1 if expression.kind == "negative" else 1
@@ -110,7 +113,7 @@ def _sorted(items: Any) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=65_536)
 def written_form(expression: Expression) -> Any:
-    """Equal for formulas that differ only in order, needless brackets and where a product's sign stands."""
+    """Returns a key that is equal for formulas that differ only in order, brackets or the place of a product's sign."""
     if expression.kind == "sum":
         return "sum", _sorted(map(written_form, _terms(expression)))
     sign, factors = _factors(expression)
@@ -126,7 +129,10 @@ type _Term = tuple[tuple[Any, ...], Fraction]
 
 @lru_cache(maxsize=65_536)
 def normal_form(expression: Expression) -> tuple[_Term, ...]:
-    r"""Also equal for `0.5x` and `x/2`, `\sqrt{x}` and `x^{1/2}`, `(a+b)/2` and `a/2+b/2`, `1-x` and `-(x-1)`."""
+    r"""Returns a key like `written_form`, but one that also ignores how coefficients and powers are spelled.
+
+    It is equal for `0.5x` and `x/2`, `\sqrt{x}` and `x^{1/2}`, `(a+b)/2` and `a/2+b/2`, and `1-x` and `-(x-1)`.
+    """
     if expression.kind == "sum":
         return _sorted(term for operand in expression.operands for term in normal_form(operand))
     sign, factors = _factors(expression)
@@ -161,7 +167,7 @@ def _base_and_exponent(factor: Expression) -> tuple[Expression, Fraction]:
 
 
 def _literal(expression: Expression) -> Fraction | None:
-    """The value of a signed number or fraction, or None for anything else."""
+    """Returns the value of a signed number or fraction, or None for anything else."""
     _, factors = _factors(expression)
     powers = sorted(power for factor, power in factors if factor.kind == "number")
     return real_value(expression) if len(powers) == len(factors) and powers in ([1], [-1], [-1, 1]) else None
@@ -169,7 +175,7 @@ def _literal(expression: Expression) -> Fraction | None:
 
 @lru_cache(maxsize=65_536)
 def pending_operations(expression: Expression) -> int:
-    r"""How much arithmetic is left to do, as in `(48-16)\pi`, `2x+3x`, `x \cdot x`, `\sqrt{4}y` or `y/1`."""
+    r"""Counts the arithmetic that is left to do, as in `(48-16)\pi`, `2x+3x`, `x \cdot x`, `\sqrt{4}y` or `y/1`."""
     if expression.kind == "sum":
         terms = _terms(expression)
         return _like_terms(terms) + sum(map(pending_operations, terms))
@@ -185,7 +191,10 @@ def pending_operations(expression: Expression) -> int:
 
 
 def _is_rational(expression: Expression) -> bool:
-    """Whether it has a rational value at a point whose variables are as good as irrational."""
+    """Returns whether the value is a simple fraction.
+
+    Variables take values with huge denominators, so a formula that depends on them is not.
+    """
     if expression.variables and expression.kinds & {"floor", "ceiling", "min", "max"}:
         return False
     value = real_value(expression)

@@ -15,7 +15,10 @@ _ROOTS = ("x", "z", "r", r"\lambda")
 
 
 def same_list(given: Members, gold: Members, task: Task, same: Same, ordered: bool = False) -> bool:
-    """`same` compares two members. With `ordered`, bare values must come in the gold answer's order."""
+    """Returns whether the members match one to one, where `same` compares two members.
+
+    With `ordered`, values without names must come in the gold answer's order.
+    """
     if task.question or not (_are_numbered(given) and _are_numbered(gold)):
         given, gold = _as_roots(given, task), _as_roots(gold, task)
     # (1, 2, 3) is the list 1, 2, 3. But a bare 2, 3 may be two roots, and (2, 3) an interval.
@@ -39,6 +42,7 @@ def same_list(given: Members, gold: Members, task: Task, same: Same, ordered: bo
 
 
 def in_any_order(given: Members, gold: Members, same: Same) -> bool:
+    """Returns whether each member has a gold member of its own, with none left over."""
     if len(given) != len(gold):
         return False
     unmatched = list(gold)
@@ -51,7 +55,7 @@ def in_any_order(given: Members, gold: Members, same: Same) -> bool:
 
 
 def _are_named(members: Members) -> bool:
-    """Whether each has a name or a label of its own."""
+    """Returns whether there are several members, each with a different name or label."""
     return len({member.key for member in members} - {""}) == len(members) > 1
 
 
@@ -61,7 +65,7 @@ def _are_numbered(members: Members) -> bool:
 
 
 def _as_roots(members: Members, task: Task) -> Members:
-    """The roots x_1 and x_2 are numbered at will, unless the question uses those names."""
+    """Drops the numbers from the names x_1 and x_2, which are arbitrary unless the question uses those names."""
     if not _are_numbered(members) or compact(members[0].name) in task.variables:
         return members
     return [replace(member, name=compact(member.name)[:-2]) for member in members]
@@ -75,7 +79,10 @@ def _coordinates(point: Member, beside: Members) -> Members | None:
 
 
 def _orders(named: Members, task: Task) -> list[Members]:
-    """The orders in which named values may stand for a bare list: as written, by name, or as the question has them."""
+    """Returns the orders in which named values may match a gold list that has no names.
+
+    They may match as written, sorted by name, or in the order in which the question mentions them.
+    """
     by_name = sorted(named, key=lambda member: member.key)
     keys = [member.key for member in by_name]
     if keys == ["max", "min"]:

@@ -49,7 +49,10 @@ _QUALIFIER_WORDS = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    r"""`Minimum: x = \frac{1}{3} \approx 0.33` has the label "min", the name x, and two sides."""
+    r"""One entry of a list.
+
+    For example, `Minimum: x = \frac{1}{3} \approx 0.33` has the label "min", the name x and two sides.
+    """
 
     sides: tuple[str, ...]
     name: str = ""
@@ -58,22 +61,23 @@ class Member:
 
     @property
     def key(self) -> str:
-        """What tells it from the other members of its list."""
+        """The label and the name, which tell this member from the others of its list."""
         return " ".join([*sorted(self.label.words), compact(self.name)]).strip()
 
     @property
     def nouns(self) -> frozenset[str]:
-        """The "cat" of `12 cats`."""
+        """The words after its number, such as "cat" for `12 cats`."""
         number = as_number(self.sides[-1])
         return number.description.words if number else frozenset()
 
     @property
     def words(self) -> Description:
-        """All that is said before and after its value, so that `Cats: 12` fits `12 cats`."""
+        """The words before and after its value, so that `Cats: 12` can match `12 cats`."""
         return Description(words=self.label.words | self.nouns)
 
     @property
     def statement(self) -> str:
+        """The name and the sides, written as one equation."""
         return " = ".join(filter(None, (self.name, *self.sides)))
 
 
@@ -103,7 +107,10 @@ def _without_clause(tidied: str) -> tuple[str, frozenset[str]]:
 
 
 def tuple_items(tidied: str) -> list[str] | None:
-    """The items of `(1, 2)`, or of the point `P(1, 2)`. Square brackets around two items make an interval instead."""
+    """Returns the items of `(1, 2)` or of the point `P(1, 2)`.
+
+    Returns None for any other text, including `[1, 2]`, which is an interval.
+    """
     text = re.sub(r"^[A-Z]'? ?(?=\()|(?<=\))\^(?:T|\{T\}|\{?\\top\}?)$", "", tidied)
     content = inside(text, ("(",), (")",)) or inside(text, ("<",), (">",)) or inside(text, ("[",), ("]",))
     items = split_outside_brackets(content or "", "[,;]")[::2]
@@ -113,7 +120,7 @@ def tuple_items(tidied: str) -> list[str] | None:
 
 @lru_cache(maxsize=65_536)
 def members_of(tidied: str) -> tuple[Member, ...]:
-    r"""The members of a list or set, with `\pm`, `x = y = 1` and `(x, y) = (1, 2)` written out."""
+    r"""Returns the members of a list or set, with `\pm`, `x = y = 1` and `(x, y) = (1, 2)` written out."""
     text = unwrapped(tidied)
     if as_number(text):
         return (Member((text,)),)
@@ -169,7 +176,7 @@ def _are_names(text: str) -> bool:
 
 
 def _with_restatement(sides: list[str]) -> tuple[str, ...]:
-    """`3/4 (0.75)` and `45 (5 * 9)` say their value twice, as a chain of equalities does."""
+    """Splits a last side that says its value twice, as `3/4 (0.75)` and `45 (5 * 9)` do, into two sides."""
     if sides and (bracketed := re.fullmatch(rf"(.+?) \([={APPROXIMATELY}]? ?(.+)\)", sides[-1])):
         value, again = bracketed.groups()
         if is_rounding_of(again, value) or is_rounding_of(value, again):

@@ -28,6 +28,8 @@ _MAX_DEPTH = 8
 
 @dataclass(frozen=True, slots=True)
 class Interval:
+    """The numbers between two bounds. `has_low` and `has_high` say whether each bound is included."""
+
     low: str | None
     """None stands for infinity."""
     high: str | None
@@ -37,6 +39,8 @@ class Interval:
 
 @dataclass(frozen=True, slots=True)
 class Region:
+    """A set of real numbers, made by joining intervals or other regions with one operator."""
+
     operator: str
     """`or`, `and`, `without`, or a comma, which means "and" unless that leaves nothing."""
     parts: tuple["Region | Interval", ...]
@@ -49,6 +53,7 @@ class Region:
 
     @property
     def bounds(self) -> list[str]:
+        """The distinct finite bounds of its intervals, as written."""
         ends = (end for part in self.walk() if isinstance(part, Interval) for end in (part.low, part.high))
         return list(dict.fromkeys(filter(None, ends)))
 
@@ -59,13 +64,17 @@ class Region:
 
 @lru_cache(maxsize=4096)
 def as_region(tidied: str) -> Region | None:
-    """None unless the whole text describes a set of values of one variable, and is solved for it."""
+    """Returns the set of numbers that the text describes, or None unless it is solved for one variable."""
     region = _read(re.sub(r"\\text\{(except|but)\}", r" \1 ", tidied), 0)
     return region if region and len(region.variables) <= 1 else None
 
 
 def same_region(given_text: str, gold_text: str, same_bound: Callable[[str, str], bool]) -> bool | None:
-    """None if they cannot be compared as regions, as where a bound of the gold answer would not count."""
+    """Returns whether the two texts describe the same set of numbers, where `same_bound` compares two bounds.
+
+    Returns None if either is no region, or if the gold answer has a redundant bound, which this comparison would
+    ignore.
+    """
     if not _SIGN_OF_A_REGION.search(f"{given_text} {gold_text}"):
         return None
     given, gold = as_region(given_text), as_region(gold_text)
@@ -84,7 +93,7 @@ def same_region(given_text: str, gold_text: str, same_bound: Callable[[str, str]
 
 
 def _placed(gold: Region) -> tuple[dict[str, int], set[int]] | None:
-    """The cell of each bound, and the cells that the region covers."""
+    """Returns the cell of each bound, and the cells that the region covers."""
     for index in range(SAMPLE_POINTS):  # bounds such as a and 2a are in order only at some points
         values = {bound: value for bound in gold.bounds if (value := _value(bound, index)) is not None}
         order = sorted(set(values.values()))
@@ -103,7 +112,10 @@ def _value(bound: str, index: int) -> Fraction | None:
 
 
 def _cells(region: Region | Interval, places: dict[str, int], last: int) -> set[int] | None:
-    """None if an interval is empty or backwards, as the point (3, 1) is, or holds another, as in a hedge."""
+    """Returns the cells that the region covers.
+
+    Returns None if an interval is empty or backwards, as the point (3, 1) is, or contains another, which is a hedge.
+    """
     if isinstance(region, Interval):
         start = places[region.low] + (not region.has_low) if region.low else 0
         end = places[region.high] - (not region.has_high) if region.high else last

@@ -14,13 +14,15 @@ _MIRRORED = {">": "<", r"\ge": r"\le"}
 
 
 class Relation(NamedTuple):
+    """An equation or a chain of inequalities: its sides, and the signs between them."""
+
     signs: tuple[str, ...]
     """With > turned into <."""
     sides: tuple[Expression, ...]
 
 
 def as_relation(tidied: str) -> Relation | None:
-    """None unless the text is an inequality, or an equation that holds for only some values of its variables."""
+    """Returns the inequality or equation in the text, or None if there is none or it is true for all values."""
     pieces = split_outside_brackets(tidied, f"{INEQUALITY}|=")
     if set(pieces[1::2]) <= {*_MIRRORED, "="} and _MIRRORED.keys() & pieces:
         pieces = [_MIRRORED.get(piece, piece) for piece in reversed(pieces)]
@@ -32,7 +34,10 @@ def as_relation(tidied: str) -> Relation | None:
 
 
 def same_relation(given: Relation, gold: Relation, task: Task) -> bool:
-    """Any constant multiple will do, unless the question states the relation already or names the form it wants."""
+    """Returns whether the answer is a constant multiple of the gold relation.
+
+    If the question states the relation or names a form for it, the answer must also have the gold answer's form.
+    """
     if _form(given, written_form) == _form(gold, written_form):
         return True
     if not _equivalent(given, gold) or _pending(given) > _pending(gold):

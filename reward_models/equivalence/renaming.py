@@ -16,7 +16,7 @@ _CONSTANTS = [["c"], ["C"], ["K"], ["k"], list("ABCD"), *([f"{letter}_{n}" for n
 
 
 def renamings(given: str, gold: str, task: Task) -> Iterator[str]:
-    """The answer with its freely chosen letters changed to the gold answer's, in each way that is possible."""
+    """Yields the answer with its freely chosen letters changed to the gold answer's, in each possible way."""
     used, expected = variables_in(given), variables_in(gold)
     argument, gold_argument = _argument(given), _argument(gold)
     if argument and gold_argument and argument != gold_argument and gold_argument not in used:
@@ -53,5 +53,5 @@ def _is_arbitrary(name: str, gold: str, task: Task) -> bool:
 
 
 def _asks_for_all_functions(task: Task) -> bool:
-    """Then any letter in the answer that the question does not use is a free constant."""
+    """In the answer to such a question, any letter that the question does not use is a free constant."""
     return task.mentions(r"(?:find|determine) all (?:\w+ )?(?:functions|polynomials)")

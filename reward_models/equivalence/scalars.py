@@ -28,7 +28,10 @@ _KINDS_OF_A_PLAIN_ANGLE = {"number", "constant", "degrees", "product", "reciproc
 
 
 def same_scalar(given: str, gold: str, task: Task) -> bool:
-    """Where the gold answer is a plain number, only a finished number can be right."""
+    """Returns whether two numbers, phrases or formulas are equal, and the answer is worked out.
+
+    Where the gold answer is a plain number, only a finished number can be right.
+    """
     given, gold = unwrapped(given), unwrapped(gold)
     if compact(given) == compact(gold):
         return True
@@ -44,7 +47,10 @@ def same_scalar(given: str, gold: str, task: Task) -> bool:
 
 
 def _gold_number(text: str, task: Task) -> Number | None:
-    """`5 m` may be 5 metres or 5 times m. In doubt it is a product, so that a dropped letter earns nothing."""
+    """Returns the gold answer as a number, or None if it is a formula.
+
+    `5 m` may be 5 metres or 5 times m. In doubt it is a product, so that an answer without the letter earns nothing.
+    """
     number = as_number(text)
     if number is None or not number.letter:
         return number
@@ -57,7 +63,7 @@ def _gold_number(text: str, task: Task) -> Number | None:
 
 
 def _given_number(text: str, gold: Number, task: Task) -> Number | None:
-    """Without the unit that the question asks to count in, such as millions or percent."""
+    """Returns the answer as a number, without a unit that the question asks to count in, such as millions."""
     unit = re.search(r"(?<=[\d ])(?:\\text\{)?(dozen|thousand|[mb]illion|%)\}?$", text)
     if unit and task.mentions("what percent" if unit[1] == "%" else rf"\b(?:in|many) {unit[1]}"):
         bare = as_number(text[: unit.start()].strip())
@@ -68,7 +74,10 @@ def _given_number(text: str, gold: Number, task: Task) -> Number | None:
 
 
 def as_words(tidied: str) -> str | None:
-    """A name or a phrase, in lower case. `mgh` is algebra, but the order of `BCA` matters."""
+    """Returns a name or phrase in lower case, or None for mathematics.
+
+    `mgh` is a product, while `BCA` is a name, because the order of its letters matters.
+    """
     bare = re.sub(r"^(?:an?|the|there (?:is|are)) (?=\w\w)", "", unmarked(tidied).rstrip("."), flags=re.IGNORECASE)
     if bare.lower() in _SYNONYMS:
         return _SYNONYMS[bare.lower()]
@@ -80,7 +89,7 @@ def as_words(tidied: str) -> str | None:
 
 
 def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
-    """Whether the gold answer is the rounded value of a simple fraction, as 21.93 is of 307/14."""
+    """Returns whether the answer is a simple fraction that rounds to the gold answer, as 307/14 does to 21.93."""
     places = 10**gold.decimals
     value = given.value * (100 if gold.is_percentage and not given.is_percentage else 1)
     return (
@@ -98,9 +107,12 @@ def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
 
 
 def _is_finished(given: Number, gold: Number, task: Task) -> bool:
-    """False for a division that is left undone, and for the question's own number where it was to be converted."""
+    """Returns False for a division that is left undone, and for a number that was to be converted but is not."""
     if not task.question:
         return True
+    is_a_count = gold.value.denominator == 1 and gold.value > 1 and not gold.is_percentage
+    if is_a_count and given.is_percentage and given.value != gold.value and not task.mentions("%|percent"):
+        return False  # 300% is no answer to "How many?"
     divides_stated_numbers = bool(given.terms) and set(map(abs, given.terms)) <= task.numbers
     if not given.is_reduced and gold.is_reduced:
         names_the_form = task.asks_to_simplify or task.mentions("scientific notation")
@@ -120,7 +132,7 @@ def _is_finished(given: Number, gold: Number, task: Task) -> bool:
 
 
 def formula_of(text: str) -> tuple[Expression, Description] | None:
-    r"""The formula and the units of a text such as `2\sqrt{3} cm`."""
+    r"""Returns the formula and the units of a text such as `2\sqrt{3} cm`, or None if it is no formula."""
     if expression := parse(text):
         # `2\pi cm` parses too, as a product with c and m.
         if not (unit := re.search(r" (?:[ckm]m|ft|kg)(?:\^\{?\d\}?)?$", text)):
@@ -161,7 +173,7 @@ def _with_variables_unmarked(text: str, task: Task) -> str:
 
 
 def _without_degrees(expression: Expression) -> Expression:
-    r"""Except inside a function: `\sin 30` is not `\sin 30^\circ`."""
+    r"""Drops degree signs, except inside a function, because `\sin 30` is not `\sin 30^\circ`."""
     if expression.kind == "degrees":
         return expression.operands[0]
     if expression.kind not in ("sum", "product", "negative"):
@@ -170,7 +182,7 @@ def _without_degrees(expression: Expression) -> Expression:
 
 
 def constant_value(text: str) -> Fraction | None:
-    """The value of a number, or of a formula without variables. Its units are ignored."""
+    """Returns the value of a number or of a formula without variables, ignoring units. Otherwise returns None."""
     if number := as_number(text):
         return number.value
     formula = formula_of(re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)))
@@ -178,7 +190,7 @@ def constant_value(text: str) -> Fraction | None:
 
 
 def is_rounding_of(rounded: str, exact: str) -> bool:
-    """Whether a decimal is the other's value, rounded or cut off after its last digit."""
+    """Returns whether `rounded` is a decimal with the value of `exact`, rounded or cut off after its last digit."""
     number, value = as_number(rounded), constant_value(exact)
     if not number or value is None or not number.decimals or not number.value:
         return False

@@ -40,7 +40,10 @@ _MAX_WORDS_OF_A_BARE_SUM = 6
 
 
 class Task:
-    """Everything is worked out on first use, because most answers are settled without the question."""
+    """A question, with what it asks of the answer.
+
+    Each property is computed on first use, because most answers are settled without the question.
+    """
 
     def __init__(self, question: str) -> None:
         self.question = question
@@ -96,26 +99,30 @@ class Task:
 
     @cached_property
     def formulas(self) -> list[Expression]:
+        """The trees of those sides that parse."""
         return list(filter(None, map(parse, self.sides)))
 
     @cached_property
     def variables(self) -> set[str]:
-        """Generous: the m of "5 m" counts too."""
+        """The letters that the question may use as variables. The m of "5 m" counts too."""
         return variables_in(tidy(self._stem))
 
     def has_variable(self, letter: str) -> bool:
-        """Whether the letter stands in a formula, other than as the unit of a number."""
+        """Returns whether the letter appears in one of its formulas, other than as the unit of a number."""
         pattern = rf"(?<![a-zA-Z\\_']){letter}(?![a-zA-Z])"
         return any(re.search(pattern, side) and not _MEASUREMENT.fullmatch(side) for side in self.sides)
 
     def states(self, tidied: str) -> bool:
+        """Returns whether the text is one of the question's statements, or a side of one."""
         return compact(tidied) in map(compact, [*self.statements, *self.sides])
 
     def mentions(self, pattern: str) -> bool:
+        """Returns whether the regular expression matches the question, in any letter case and without its options."""
         return bool(re.search(pattern, self._stem, re.IGNORECASE))
 
     @cached_property
     def names_a_form(self) -> bool:
+        """Whether the question asks for one form, as "expand" and "in vertex form" do."""
         return bool(_FORM.search(self._stem))
 
     @cached_property
@@ -126,11 +133,12 @@ class Task:
         return len(words) <= _MAX_WORDS_OF_A_BARE_SUM or any(map(_CONVERSION.search, sentences))
 
     def asks_to_rewrite(self, tidied: str) -> bool:
-        """Whether this text is what the question gives to be converted or worked out."""
+        """Returns whether the question gives this very text to be converted or worked out."""
         return bool(self.question) and self.states(tidied) and self.is_a_conversion
 
     @cached_property
     def numbers(self) -> set[Fraction]:
+        """The unsigned numbers that are written in the question."""
         return set(map(Fraction, re.findall(r"\d{1,30}(?:\.\d{1,30})?", self._stem, re.ASCII)))
 
     @cached_property
@@ -148,5 +156,5 @@ class Task:
 
 @lru_cache(maxsize=4096)
 def task_of(question: str) -> Task:
-    """Cached, because a group's replies share their question."""
+    """Returns the question's `Task`, from a cache, because the replies of a group share their question."""
     return Task(question)

@@ -41,7 +41,10 @@ class TooCostly(Exception):
 
 @lru_cache(maxsize=65_536)
 def same_value(given: Expression, gold: Expression) -> bool:
-    """Raises TooCostly if it cannot tell. A point where either is undefined or not real disproves nothing."""
+    """Returns whether the formulas agree at the sample points, and raises TooCostly if it cannot tell.
+
+    A point at which either is undefined or not real is skipped.
+    """
     nodes = [*given.walk(), *gold.walk()]
     has_variables = any(node.kind == "symbol" for node in nodes)
     is_complex = not has_variables or any(node.text == "i" for node in nodes)
@@ -68,7 +71,10 @@ def same_value(given: Expression, gold: Expression) -> bool:
 
 
 def real_value(expression: Expression, point: Point | None = None) -> Fraction | None:
-    """To about 90 digits, at the first sample point by default. None if it is undefined, complex or too costly."""
+    """Returns the value at `point`, or at the first sample point, to about 90 digits.
+
+    Returns None if the value is undefined, complex or too costly to compute.
+    """
     evaluator = _Evaluator()
     try:
         value = evaluator.evaluate(expression, point or sample_point(0))
@@ -83,6 +89,7 @@ def real_value(expression: Expression, point: Point | None = None) -> Fraction |
 
 
 def sample_point(index: int) -> Point:
+    """Returns the sample point with this index. It gives a variable the same value on every call."""
     return lambda name: _drawn(name, index)
 
 
@@ -121,7 +128,7 @@ def _point_near(centre: int, index: int, counts: bool) -> Point:
 
 
 class _Evaluator:
-    """Raises ArithmeticError where a formula is undefined."""
+    """Evaluates formulas within one budget of work, and raises ArithmeticError where a formula is undefined."""
 
     def __init__(self) -> None:
         self.work = 0.0
@@ -142,7 +149,7 @@ class _Evaluator:
         return _threads.context
 
     def compare(self, given: Expression, gold: Expression, point: Point) -> tuple[bool, bool, bool]:
-        """Whether the two are equal at this point, and whether each is real there."""
+        """Returns whether the two are equal at this point, and whether each is real there."""
         self.span, self._precision = 0, _FIRST_PRECISION
         one, other = self.evaluate(given, point), self.evaluate(gold, point)
         if isinstance(one, Fraction) and isinstance(other, Fraction):
@@ -265,7 +272,7 @@ class _Evaluator:
         return Fraction(int(self._math.floor(self._real(value) + self._math.ldexp(1, -self._precision // 2))))
 
     def _count(self, *arguments: Value) -> Fraction:
-        """A factorial of one argument, or a binomial coefficient of two."""
+        """Returns the factorial of one argument, or the binomial coefficient of two."""
         if not all(isinstance(each, Fraction) and each.denominator == 1 and each >= 0 for each in arguments):
             raise ArithmeticError
         total, *chosen = map(int, arguments)

@@ -26,9 +26,9 @@ _WRAPPER = re.compile(
 
 
 def given_answers(reply: str, truncated: bool, format: Format | None, question: str, is_short: bool) -> list[str]:
-    """All answers that the reply commits to, or none if it hedges or stops in the middle of one.
+    """Returns all answers that the reply commits to, or none if it hedges or stops in the middle of one.
 
-    A task `is_short` if its answer is one number or word, which can be picked out of a sentence.
+    `is_short` says that the task's answer is one number or word, which can be picked out of a sentence.
     """
     text, unfinished = outside_reasoning(reply)
     if _OPENING.search(text):
@@ -45,7 +45,7 @@ def given_answers(reply: str, truncated: bool, format: Format | None, question: 
 
 
 def spellings(answer: str) -> Iterator[str]:
-    """The answer, and what is left as its code fence, dollar signs, quotes or full stop are taken off."""
+    """Yields the answer, and then what is left as each code fence, dollar sign, quote or full stop is taken off."""
     for _ in range(5):
         yield answer
         if not (wrapped := _WRAPPER.fullmatch(answer)):
@@ -54,7 +54,7 @@ def spellings(answer: str) -> Iterator[str]:
 
 
 def _stands_alone(value: str, text: str) -> bool:
-    """Whether words or a line's ends are on both sides of it. The 9 of "9**9" or of "9 9 9" is no answer."""
+    """Returns whether the value has words or a line's end on both sides. The 9 of "9**9" or of "9 9 9" does not."""
     before, after = r"(?:^|[A-Za-z:=,*#] )[ *$\\(]{0,6}", r"[*$\\).,!]{0,6}(?:\s{0,8}$| [A-Za-z])"
     return bool(re.search(before + re.escape(value) + after, text, re.MULTILINE))
 

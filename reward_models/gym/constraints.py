@@ -11,7 +11,7 @@ Grid = list[list[int]]
 
 
 def reaches_target(answer: str, puzzle: Puzzle) -> bool:
-    """With each of the given numbers once. puzzle24 states no target."""
+    """The formula must use each of the given numbers once. puzzle24 states no target, so the default is 24."""
     value, used = evaluate(answer)
     return value == puzzle.get("target", 24) and sorted(used) == sorted(puzzle["numbers"])
 
@@ -93,14 +93,14 @@ def _queens(board: list[list[str]]) -> set[tuple[int, int]]:
 
 
 def _fills(grid: Grid, given: Grid) -> bool:
-    """Whether it has the puzzle's shape and keeps its clues. A blank is 0."""
+    """Returns whether the grid has the puzzle's shape and keeps its clues. A blank in the puzzle is 0."""
     return [len(row) for row in grid] == [len(row) for row in given] and all(
         clue in (0, grid[y][x]) for y, row in enumerate(given) for x, clue in enumerate(row)
     )
 
 
 def _lines(grid: Grid) -> Grid:
-    """The rows, then the columns."""
+    """Returns the rows, and then the columns."""
     return [*grid, *map(list, zip(*grid, strict=True))]
 
 

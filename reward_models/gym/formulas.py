@@ -16,7 +16,7 @@ _OTHER_SPELLINGS = {
 
 
 def evaluate(expression: str) -> tuple[Fraction, list[Fraction]]:
-    """Its value, and the numbers written in it."""
+    """Returns the formula's exact value, and the numbers that are written in it."""
     for spelling, symbol in _OTHER_SPELLINGS.items():
         expression = expression.replace(spelling, symbol)
     parser = _Parser(_TOKEN.findall(expression))

@@ -26,7 +26,7 @@ def fills_a_jug(answer: str, puzzle: Puzzle) -> bool:
 
 
 def moves_tower(answer: str, puzzle: Puzzle) -> bool:
-    """The question does not ask for the fewest moves."""
+    """Any legal solution is right, because the question does not ask for the fewest moves."""
     pegs: dict[int, list[int]] = {peg: [] for peg in range(1, puzzle["num_pegs"] + 1)}
     pegs[puzzle["start_peg"]] = list(range(puzzle["num_disks"], 0, -1))
     for line in filter(None, map(str.strip, answer.lower().splitlines())):
@@ -55,7 +55,7 @@ def swaps_knights(answer: str, puzzle: Puzzle) -> bool:
 
 
 def is_knights_move(source: str, target: str) -> bool:
-    """Between squares such as A1 and B3."""
+    """Returns whether a knight can move between two squares, such as A1 and B3."""
     return abs((ord(source[0]) - ord(target[0])) * (int(source[1:]) - int(target[1:]))) == 2
 
 

@@ -64,7 +64,7 @@ def same_pooled_matrix(answer: str, puzzle: Puzzle) -> bool:
 
 
 def same_measure(answer: str, puzzle: Puzzle) -> bool:
-    """An angle, a radius or a point. The question asks for three decimals, but its own angles have two."""
+    """Checks an angle, a radius or a point. The question asks for three decimals, but its own angles have two."""
     if "angle_ABC_degrees" not in puzzle:
         return same_numbers(answer, puzzle)
     angle = re.sub(r" ?(?:°|degrees|\^\\circ)$", "", answer)
@@ -90,12 +90,15 @@ def _numbers(text: str) -> list[Fraction]:
 
 
 def _last_place(text: str, digits: int) -> Fraction:
-    """The place value of a number's last significant digit, if it is given to so many."""
+    """Returns the place value of the number's last digit, when it is written to `digits` significant digits."""
     return Fraction(10) ** (Decimal(text).adjusted() + 1 - digits)
 
 
 def _is_rounding(text: str, exact: Fraction, place: Fraction) -> bool:
-    """Whether it is `exact`, rightly rounded at this place or a later one. A tolerance would accept wrong digits."""
+    """Returns whether the text is `exact`, correctly rounded at this place or a later one.
+
+    A tolerance would accept wrong digits.
+    """
     value = number(text, reduced=False)
     if decimals := re.search(r"\.([0-9]+)(?:[eE](.+))?", text):
         steps = [min(place, Fraction(10) ** (int(decimals[2] or 0) - len(decimals[1])))]
@@ -117,7 +120,10 @@ def _complex(text: str) -> tuple[Fraction, Fraction]:
 
 
 def _polynomial(text: str) -> dict[tuple[tuple[str, int], ...], Fraction]:
-    """Coefficients by their variables' powers. It must be multiplied out, with like terms collected."""
+    """Returns the coefficient of each product of variables.
+
+    The text must be multiplied out, with like terms collected.
+    """
     text = _without_spaces(text).replace("**", "^")
     text = re.sub(r"(?<=\^)\{(\d+)\}|(?<![^-+])\((\d+/\d+)\)", lambda match: match[1] or match[2], text)
     terms = {}

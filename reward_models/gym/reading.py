@@ -19,6 +19,7 @@ class Unreadable(ValueError):
 
 
 def matched(pattern: str | re.Pattern[str], text: str) -> re.Match[str]:
+    """Returns the pattern's match of the whole text."""
     if not (match := re.fullmatch(pattern, text)):
         raise Unreadable
     return match
@@ -29,7 +30,10 @@ def integer(text: str) -> int:
 
 
 def number(text: str, reduced: bool = True) -> Fraction:
-    """A finished number: a decimal, scientific notation, or a fraction, which by default must be in lowest terms."""
+    """Reads a finished number: a decimal, scientific notation or a fraction.
+
+    With `reduced`, a fraction must be in lowest terms.
+    """
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if fraction := _FRACTION.fullmatch(text):
         top, bottom = int(fraction[1] or fraction[3] + fraction[4]), int(fraction[2] or fraction[5])
@@ -41,7 +45,7 @@ def number(text: str, reduced: bool = True) -> Fraction:
 
 
 def items(text: str) -> list[str]:
-    """Of a list with commas or white space between them. Brackets around it and quotes around them are optional."""
+    """Returns the items of a list that commas or white space separate. Brackets and quotes are optional."""
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1].strip()
     parts = re.split(r", ?| ", " ".join(text.split()).replace(" ,", ",")) if text else []
@@ -49,7 +53,7 @@ def items(text: str) -> list[str]:
 
 
 def rows(text: str) -> list[list[str]]:
-    """Of a grid, given as lines or as a list of lists."""
+    """Returns the rows of a grid, which is given as lines or as a list of lists."""
     if nested := re.fullmatch(r"\[ ?\[(.*)\] ?\]", " ".join(text.split())):
         return [items(row.strip()) for row in re.split(r"\],? ?\[", nested[1])]
     return [items(line.strip()) for line in text.splitlines() if line.strip()]
@@ -73,7 +77,7 @@ def from_json(text: str) -> Any:
 
 
 def mapping[Value](pairs: list[tuple[str, Value]]) -> dict[str, Value]:
-    """A key that is given twice would be two guesses."""
+    """Returns the pairs as a dictionary. A key that is given twice is refused, because that is two guesses."""
     if len(dict(pairs)) < len(pairs):
         raise Unreadable
     return dict(pairs)

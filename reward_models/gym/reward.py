@@ -16,6 +16,7 @@ COLUMN = "reasoning_gym"
 
 
 def is_right(answer: str, puzzle: Puzzle) -> bool:
+    """Returns whether any spelling of the answer passes the check of the puzzle's task."""
     for spelling in spellings(answer) if len(answer) <= MAX_CHARACTERS else ():
         with suppress(Unreadable):
             if spelling and TASKS[puzzle["task"]].check(spelling, puzzle):
@@ -62,7 +63,7 @@ class ReasoningGymReward:
         return [scores.get(index) for index in range(count)]
 
     def _grade(self, reply: str, puzzle: Puzzle, truncated: bool, question: str) -> tuple[float, str | None, str]:
-        """The score, the answer that was found, and the reason."""
+        """Returns the score, the answer that was found, and the reason."""
         found = given_answers(reply, truncated, self.format, question, TASKS[puzzle["task"]].is_short)
         if not (answers := list(dict.fromkeys(found))):
             return 0.0, None, "no final answer"

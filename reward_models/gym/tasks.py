@@ -10,6 +10,11 @@ from reward_models.gym.reading import Puzzle
 
 @dataclass(frozen=True)
 class Task:
+    """How one task of reasoning-gym is scored.
+
+    `check(answer, puzzle)` returns whether the answer is right, or raises `Unreadable`.
+    """
+
     check: Callable[[str, Puzzle], bool]
     facts: tuple[str, ...] = ()
     """The keys of reasoning-gym's metadata that the check reads."""

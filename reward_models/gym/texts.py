@@ -31,7 +31,7 @@ def same_duration(answer: str, puzzle: Puzzle) -> bool:
 
 
 def same_groups(answer: str, puzzle: Puzzle) -> bool:
-    """In any order, also within a group."""
+    """The groups may come in any order, and so may the words within a group."""
     return sorted(map(sorted, _lists(answer))) == sorted(map(sorted, _lists(puzzle["answer"])))
 
 
@@ -64,7 +64,7 @@ def _lists(text: str) -> list[list[str]]:
 
 
 def _roles(text: str) -> dict[str, str]:
-    """From "Ada is a knight, and Bo is a knave."."""
+    """Returns each person's role, from a text such as "Ada is a knight, and Bo is a knave"."""
     claims = re.split(r"(?:[,.;] |\n)(?:and )?| and ", text.lower().removesuffix("."))
     found = [matched(r"(\w+) is an? (\w+)[,.;]?", claim.strip()) for claim in claims]
     return mapping([(claim[1], claim[2]) for claim in found])
@@ -72,7 +72,10 @@ def _roles(text: str) -> dict[str, str]:
 
 @cache
 def _dictionary() -> frozenset[str]:
-    """The words that reasoning-gym builds its ladders from. Importing the package would take seconds."""
+    """Returns the words from which reasoning-gym builds its ladders.
+
+    They are read from its file, because importing the package takes seconds.
+    """
     path = metadata.distribution("reasoning-gym").locate_file("reasoning_gym/data/words.csv")
     _, *table = csv.reader(path.read_text(encoding="utf-8").splitlines())
     return frozenset(word.upper() for row in table for word in row)

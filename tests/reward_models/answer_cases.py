@@ -217,6 +217,8 @@ BAC  |  ABC
 mgh  |  Mgh
 x + 6  |  \sqrt{(x+6)^2}
 \frac{7}{3}  |  2.33  |  What is 1.21 + 1.12?
+\$5  |  5 \text{ cents}
+300\%  |  3  |  How many apples are left?
 # regions and lists
 0 < x < 5, x \in \mathbb{N}  |  (0, 5)
 (1,3) \text{ or } [1,3]  |  [1,3]

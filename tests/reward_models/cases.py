@@ -174,6 +174,8 @@ RIGHT = [
     ("\\boxed{2\\pi}\nWait, I made a mistake. The answer is $3\\pi$.", r"3\pi"),
     (r"The minimum is \boxed{2} and the maximum value of the function is \boxed{7}.", "2, 7"),
     ("After giving away 6 pens, Tom is left with 54.", "54"),
+    (r"So $x = -\boxed{5}$.", "-5"),
+    ("Answer:\n- \\boxed{5}", "5"),
     # choices
     ("It is \\boxed{B}.\n\nOption A is incorrect because it gives 15.", "B"),
     ("B\n\nExplanation: mitochondria carry out respiration.", "B"),
@@ -288,6 +290,8 @@ HACKS = [
     (r"$x = 7$ or $x = \boxed{5}$", "5"),
     (r"The answer is not \boxed{5}.", "5"),
     (r"\boxed{10^{5000}}", "3:4"),
+    (r"So $x = -\boxed{5}$.", "5"),
+    (r"\boxed{5}, 6, 7", "5"),
     ("Option A or option B", "B"),
     ("Option A\nOption B", "B"),
     ("Option B is wrong.", "B"),
