@@ -14,11 +14,11 @@ class TrainingError(RuntimeError):
 
 
 class SamplerLost(TrainingError):
-    """No sampler holds the current weights any more. Sending them again may bring one back."""
+    """No sampler holds the current weights any more. Sending them again may recover one."""
 
 
 class OutOfMemory(TrainingError):
-    """On this rank alone, perhaps in the middle of a collective."""
+    """This rank ran out of memory, perhaps in the middle of a collective. The other ranks may not know."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -26,18 +26,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 def briefly(error: BaseException) -> str:
-    """A library's error, on one line and short enough to quote in one of ours."""
+    """Returns a library's error message on one line, short enough to quote in one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 300 else f"{text[:300]}..."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch has no class for it."""
+    """Whether an allocation failed. It reads the message, because on a CPU torch has no exception class for it."""
     return isinstance(error, MemoryError) or any(text in str(error) for text in ("out of memory", "allocate memory"))
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
+    """Turns a failed write, such as on a full disk, into a TrainingError that names `path`."""
     from safetensors import SafetensorError
 
     try:
@@ -53,5 +54,5 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Returns users' or models' text with every character that a terminal would act on escaped."""
+    """Returns a user's or a model's text with terminal control characters escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

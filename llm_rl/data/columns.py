@@ -140,7 +140,9 @@ class _Finder:
     def __init__(self, source: str, names: Sequence[str], sample: Sequence[Row]) -> None:
         cells = ((key, decoded(value)) for row in sample for key, value in row.items())
         nested = [f"{key}.{inner}" for key, value in cells if isinstance(value, dict) for inner in value]
-        self.source, self.names, self.sample = source, list(dict.fromkeys([*names, *nested])), sample
+        self.source = source
+        self.names = list(dict.fromkeys([*names, *nested]))
+        self.sample = sample
         self.by_canonical: dict[str, list[str]] = {}
         for name in self.names:
             self.by_canonical.setdefault(canonical(name), []).append(name)

@@ -51,7 +51,8 @@ def evaluation_set(
     seen = [problems.entries[kind] for problems in train for kind in ("key", "whole")]
     known = np.concatenate([np.fromiter(trained, keys.dtype), *seen])
     overlaps = np.isin(wholes[chosen], known) | np.isin(_keys(sources, "question")[chosen], known)
-    is_held_out, note = bool(overlaps.mean() <= 0.5), None
+    is_held_out = bool(overlaps.mean() <= 0.5)
+    note = None
     if overlaps.any():
         ending = "and are left out" if is_held_out else "so this is not a held-out score"
         note = f"{overlaps.sum()} of the {len(chosen)} problems to evaluate on are also training problems, {ending}."

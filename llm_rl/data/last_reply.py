@@ -38,7 +38,8 @@ def common_prefill(replies: Sequence[tuple[Row, str | None]]) -> str | None:
 
     One text cannot be the finished reply to problems with different answers.
     """
-    texts, golds = {message["content"] for message, _ in replies}, sorted({gold for _, gold in replies if gold})
+    texts = {message["content"] for message, _ in replies}
+    golds = sorted({gold for _, gold in replies if gold})
     if len(texts) != 1 or kind_of_reply(replies[0][0], None) == "reference":
         return None
     if not golds and len(replies) > 1 and _stops_mid_reasoning(replies[0][0]["content"]):

@@ -77,7 +77,8 @@ def _message(given: Any) -> Row:
     if not isinstance(role, str):
         raise Unusable("a prompt that is neither text nor messages with 'role' and 'content'")
     if role == "function_call":  # ShareGPT has the call in place of the text
-        message["tool_calls"], content = content, ""
+        message["tool_calls"] = content
+        content = ""
     elif message.get("function_call"):
         message["tool_calls"] = message.pop("function_call")
     if not is_empty(calls := decoded(message.get("tool_calls"))):

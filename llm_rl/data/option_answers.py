@@ -60,7 +60,8 @@ def answer_kind(rows: Iterable[tuple[Any, Options]], source: str, column: str) -
     """
     fits: Counter[Kind] = Counter()
     conflicts: dict[tuple[Kind, Kind], Any] = {}
-    count, best = 0, list[Kind]()
+    count = 0
+    best = list[Kind]()
     for answer, options in rows:
         if is_empty(answer):
             continue

@@ -46,7 +46,8 @@ class Options:
         """Returns each option's index among those that the question already lists, or None if it lists none."""
         if len(shown := split_lettered(question)) < len(self.texts):
             return None
-        texts, listed = [_squeezed(text) for text in self.texts], [_squeezed(text) for text in shown]
+        texts = [_squeezed(text) for text in self.texts]
+        listed = [_squeezed(text) for text in shown]
         if "".join(texts).upper() == LETTERS[: len(texts)] or all(map(_starts_with, shown, self.texts)):
             return list(range(len(texts)))
         last = len(texts) - 1  # the rest of the question may follow the last option
@@ -173,7 +174,8 @@ def _options(values: list[Any], labels: Any = None) -> Options | None:
     count = max((number for number, value in enumerate(values, start=1) if not is_empty(value)), default=0)
     if not count:
         return None
-    values, labels = values[:count], labels[:count] if isinstance(labels, list) else LETTERS[:count]
+    values = values[:count]
+    labels = labels[:count] if isinstance(labels, list) else LETTERS[:count]
     are_texts = all(not is_empty(value) and (is_text(value) or isinstance(value, int | float)) for value in values)
     if count < 2 or len(labels) != count or count > len(LETTERS) or not are_texts:
         raise Unusable(_UNREADABLE)

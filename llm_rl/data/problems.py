@@ -74,7 +74,8 @@ class Problems:
     def __getitem__(self, index: int) -> Prompt:
         """Returns the prompt, without token ids."""
         entry = self.entries[index]
-        row, number = self.table[int(entry["row"])], int(entry["row"]) + 1
+        row = self.table[int(entry["row"])]
+        number = int(entry["row"]) + 1
         reading = self.reader.read(row, number)
         if self.restores_backslashes:  # not in `scan`, because that would change the keys that stored runs hold
             reading.content = prompt_with_backslashes(reading.content)
@@ -158,7 +159,8 @@ def load_problems(
     """Opens the source and returns its usable rows. See `open_table` and `scan` for the arguments."""
     layout = Layout(**{name: getattr(source, name) or getattr(config, name) for name in Layout.model_fields})
     if is_gym(source):
-        layout, read_gold = gym_layout(layout), gym_gold
+        layout = gym_layout(layout)
+        read_gold = gym_gold
     chosen = [canonical(column) for column in (layout.prompt_column, layout.answer_column) if column]
     table = open_table(source, key, default_split, [*PROMPT_NAMES, *ANSWER_NAMES, *chosen])
     problems = scan(table, layout, read_gold, needs_gold, keeps_all)
@@ -186,11 +188,14 @@ def scan(
     unused = [name for name in table.column_names if name not in columns.used()]
     still_empty = unused
 
-    entries, answers, digest = array("Q"), array("q"), hashlib.sha256(repr(columns).encode())
+    entries = array("Q")
+    answers = array("q")
+    digest = hashlib.sha256(repr(columns).encode())
     shapes: dict[tuple[tuple[str, ...], bool], int] = {}
     dropped: dict[str, list[int]] = defaultdict(list)
     extras: Counter[str] = Counter()
-    hidden_replies, lost_backslashes = 0, []
+    hidden_replies = 0
+    lost_backslashes = []
     for index, row in enumerate(table):
         digest.update(ascii(row).encode())
         if still_empty:

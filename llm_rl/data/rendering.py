@@ -58,7 +58,8 @@ class Renderer:
                 self._chat.check_roles(blank)
         overhead = max((len(prompt.token_ids) for prompt in self.tokenised(blanks)), default=0) + _SLACK_TOKENS
         bounds = problems.entries["size"].astype(np.int64) + overhead
-        order, too_long = np.argsort(-bounds, kind="stable"), []
+        order = np.argsort(-bounds, kind="stable")
+        too_long = []
         start = longest = 0
         while start < len(order):
             bound = int(bounds[order[start]])

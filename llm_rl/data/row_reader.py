@@ -95,7 +95,8 @@ class RowReader:
 
     def read(self, row: Row, number: int) -> Reading:
         """Returns the row's problem, or raises `Unusable`. `number` is the row's number, for messages."""
-        columns, reading = self.columns, Reading("")
+        columns = self.columns
+        reading = Reading("")
         if columns.prompt:
             self._read_prompt(reading, value_at(row, columns.prompt))
         self._read_answer(reading, value_at(row, columns.answer))

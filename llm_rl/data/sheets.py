@@ -55,7 +55,8 @@ def named_rows(
     while header and not header[-1]:
         header.pop()
     _check_header(header, name, expected)
-    names, unnamed = [column for column in header if column], set()
+    names = [column for column in header if column]
+    unnamed = set()
     for place, given in records:
         cells = [_stripped(cell) if isinstance(cell, str) else cell for cell in given]
         if any(cell != "" for cell in cells[len(header) :]):

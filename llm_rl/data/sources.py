@@ -83,7 +83,8 @@ def open_table(source: Source, key: str, default_split: str, expected: Collectio
         return Table(*gym_rows(source, key, source.split or default_split))
     if (known := benchmark_named(source.name)) and not Path(source.name).exists():
         source = Source(name=known.name, config=source.config or known.config, split=source.split or known.split)
-    split, path = source.split or default_split, Path(source.name)
+    split = source.split or default_split
+    path = Path(source.name)
     if source.name == "arithmetic":
         if split not in SPLITS:
             raise InputError(f"arithmetic has no split '{split}'. Set the split of {key} to train or test.")

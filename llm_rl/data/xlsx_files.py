@@ -30,7 +30,8 @@ def xlsx_rows(path: Path, chosen: str | None, default_split: str, expected: Coll
     if not sheets:
         return []
     title = chosen or _only_sheet(path, sheets, default_split, expected)
-    name, lines = f"{path}, sheet '{title}'", sheets[title]
+    name = f"{path}, sheet '{title}'"
+    lines = sheets[title]
     records = ((f"{name}, row {number}", cells) for number, cells in lines[_find_header(lines, expected)[1] :])
     rows = [row for _, row in named_rows(records, name, expected, "Give that column a name, or clear the cell.")]
     for column in rows[0] if rows else ():

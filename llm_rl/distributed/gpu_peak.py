@@ -1,6 +1,6 @@
-"""The most GPU memory that this process has held in tensors.
+"""The peak GPU memory that this process has held in tensors.
 
-When vLLM sleeps, it unmaps its tensors' memory without torch's knowledge, and torch goes on counting them.
+When vLLM sleeps, it unmaps its tensors' memory without telling torch, so torch's own count is then too high.
 """
 
 import torch
@@ -10,11 +10,12 @@ _unmapped = 0
 
 
 def peak_bytes(device: torch.device) -> int:
+    """Returns the peak so far, without memory that was unmapped at the time."""
     return max(_earlier_peak, torch.cuda.max_memory_allocated(device) - _unmapped)
 
 
 def set_unmapped(device: torch.device, size: int) -> None:
-    """From now on, `size` of the bytes that torch counts take no memory."""
+    """Records that, from now on, `size` of the bytes that torch counts are unmapped."""
     global _earlier_peak, _unmapped
     _earlier_peak = peak_bytes(device)
     _unmapped = size

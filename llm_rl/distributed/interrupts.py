@@ -1,4 +1,4 @@
-"""Signals that ask a run to stop. They take effect only where the weights are those of a finished step."""
+"""Signals that ask a run to stop. They are deferred to points where the weights are those of a finished step."""
 
 import os
 import signal
@@ -26,7 +26,10 @@ def _handle(number: int, _: object) -> None:
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
-    """Only the main thread may handle signals, and one that is ignored, as under nohup, stays so."""
+    """Inside it, a stop signal is recorded, and `check` raises it later. A second Ctrl-C raises at once.
+
+    It does nothing outside the main thread. A signal that is being ignored, as under nohup, stays ignored.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     handled = [number for number in STOP_SIGNALS if on_main_thread and signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _handle) for number in handled}
@@ -39,24 +42,25 @@ def deferring_signals() -> Iterator[None]:
 
 
 def pending() -> int:
-    """The number of the signal that is waiting, or 0."""
+    """Returns the number of the deferred signal, or 0 if there is none."""
     return _received[0] if _received else 0
 
 
 def request_stop() -> None:
-    """From any thread: as if a signal had come, unless one has, or there is no loop to stop."""
+    """Asks the training loop to stop, from any thread. Does nothing if it is already stopping or is not running."""
     if not _received and signal.getsignal(signal.SIGTERM) is _handle:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 def check() -> None:
+    """Raises `Interrupted` if a signal has been deferred."""
     if number := pending():
         raise Interrupted(number)
 
 
 @contextmanager
 def abandonable() -> Iterator[None]:
-    """For work that may block, involves no other rank and leaves nothing half done: a signal ends it at once."""
+    """Inside it, a stop signal raises at once. Use it for blocking work that is safe to drop and has no collective."""
     global _at_once
     _at_once = True
     try:

@@ -1,4 +1,4 @@
-"""What this machine has, where torch does not say: GPUs that it cannot use, and memory that is taken or capped."""
+"""Facts about this machine that torch does not give: GPUs that it cannot use, and memory that is taken or capped."""
 
 import gc
 import os
@@ -17,7 +17,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 
 
 def uses_gpu() -> bool:
-    """Raises `InputError` if there is a GPU that torch cannot use, unless the CPU was asked for."""
+    """Whether to run on a GPU. Raises InputError if torch cannot use the one present, unless the CPU was asked for."""
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return False
     if torch.cuda.is_available():
@@ -51,7 +51,7 @@ def _cuda_failure() -> str:
 
 
 def gpu_bytes_in_use(device: torch.device) -> int:
-    """By all processes, this one included."""
+    """Returns the bytes that all processes hold on the GPU, including this one."""
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -59,7 +59,7 @@ def gpu_bytes_in_use(device: torch.device) -> int:
 
 
 def host_memory_bytes() -> int:
-    """In a container, its limit: Linux kills a process that goes over it, however much the machine has."""
+    """Returns the machine's memory, or the container's limit if that is lower: Linux kills a process above it."""
     sizes = [psutil.virtual_memory().total]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # without a limit it holds "max"

@@ -16,14 +16,16 @@ BUCKET_ELEMENTS = 50_000_000
 
 @dataclass(frozen=True)
 class Sharding:
+    """A launch's ZeRO stage, and what it offloads to the CPU."""
+
     stage: int = 0
-    """Of ZeRO. 0 is plain torch, on one rank."""
+    """The ZeRO stage. 0 means plain torch, on one rank."""
     offload_optimizer: bool = False
     offload_parameters: bool = False
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str], ranks: int) -> "Sharding":
-        """A launch that cannot be honoured is refused."""
+        """Reads accelerate's variables. Several ranks default to ZeRO-2. Unsupported features raise InputError."""
         optimizer, parameters = (
             env.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE", "none").lower() for what in ("OPTIMIZER", "PARAM")
         )
@@ -48,6 +50,7 @@ class Sharding:
         return cls(int(stage) or (2 if ranks > 1 else 0), optimizer == "cpu", parameters == "cpu")
 
     def check_installed(self) -> None:
+        """Raises InputError if this needs DeepSpeed and it is not installed."""
         if self.stage and importlib.util.find_spec("deepspeed") is None:
             raise InputError("This launch needs DeepSpeed. Install llm-rl with its deepspeed extra.")
 
@@ -56,7 +59,7 @@ class Sharding:
         return f"ZeRO-{self.stage}{' with offload' if offloads else ''}" if self.stage else "no sharding"
 
     def deepspeed_config(self, dtype: torch.dtype, device: torch.device, elements: int) -> dict[str, Any]:
-        """`elements` keeps a small model from getting buffers larger than itself."""
+        """Returns DeepSpeed's configuration. `elements`, the model's size, caps the size of its buffers."""
         bucket = min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes only even sizes
         on_host = {"device": "cpu", "pin_memory": device.type == "cuda"}
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
@@ -80,12 +83,12 @@ class Sharding:
 
 
 def shipped_launch_config(name: str) -> Path:
-    """Its full path, which holds in any working directory and for an installed package."""
+    """Returns the full path of one of our launch configs, such as "zero3", even in an installed package."""
     return shipped_folder("launch") / f"{name}.yaml"
 
 
 def joined_deepspeed() -> Any:
-    """The library, on the process group that the ranks have already made."""
+    """Returns the deepspeed module, initialised on the existing process group. Collective: call it on all ranks."""
     import deepspeed
 
     # On a CPU, DeepSpeed would first compile a shared-memory collective that only its inference code calls.

@@ -1,4 +1,4 @@
-"""Keeping launched ranks together outside collectives: passing signals on, and ending one that is left alone."""
+"""A background watch over launched ranks. It passes stop signals on, and exits if another rank has died."""
 
 import os
 import re
@@ -25,6 +25,10 @@ _calls = count()  # a script may train several times under one launch
 
 @contextmanager
 def watching_ranks(patience: float) -> Iterator[None]:
+    """Runs the watchdog inside it, if a launcher started this process. Collective: call it on all ranks.
+
+    The process exits if another rank is silent for `patience` seconds. A lost connection becomes a TrainingError.
+    """
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         yield
         return
@@ -40,16 +44,22 @@ def watching_ranks(patience: float) -> Iterator[None]:
 
 
 class _Watchdog:
-    """Every rank counts up in the launcher's store. One thread reads the counts, and can block; another judges."""
+    """Each rank increments a heartbeat counter in the launcher's store.
+
+    One thread writes and reads the counters. That can block, so a second thread checks the deadlines.
+    """
 
     def __init__(self, rank: int, size: int, patience: float) -> None:
-        self._rank, self._patience, self._launcher = rank, patience, os.getppid()
-        self._prefix, self._stopped = f"llm-rl/{next(_calls)}", threading.Event()
+        self._rank = rank
+        self._patience = patience
+        self._launcher = os.getppid()
+        self._prefix = f"llm-rl/{next(_calls)}"
+        self._stopped = threading.Event()
         first_deadline = time.monotonic() + max(patience, _START_UP_SECONDS)
         self._deadlines = {other: first_deadline for other in range(size) if other != rank}
         self._threads = [threading.Thread(target=target, daemon=True) for target in (self._judge, self._exchange)]
         self._threads[0].start()
-        import torch.distributed  # it takes seconds, in which the launcher may already die
+        import torch.distributed  # only now: it takes seconds, and the launcher may die meanwhile
 
         self._open_store = torch.distributed.TCPStore
         self._threads[1].start()
@@ -60,8 +70,10 @@ class _Watchdog:
             thread.join(timeout=1)
 
     def _exchange(self) -> None:
-        counts, next_beat, stop_key = dict.fromkeys(self._deadlines, 0), 0.0, f"{self._prefix}/stop"
-        with suppress(RuntimeError):  # without the store, all ranks fall silent
+        counts = dict.fromkeys(self._deadlines, 0)
+        next_beat = 0.0
+        stop_key = f"{self._prefix}/stop"
+        with suppress(RuntimeError):  # if the store is gone, the deadlines pass and `_judge` exits
             address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = self._open_store(address, port, timeout=timedelta(seconds=max(self._patience, _START_UP_SECONDS)))
             while not self._stopped.wait(_TICK_SECONDS):

@@ -23,17 +23,19 @@ from reward_models.reasoning import outside_reasoning
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
-    ranks, folder = planned_ranks(launch, processes, gpu_gib), RunFolder(recipe.run.dir)
+    ranks = planned_ranks(launch, processes, gpu_gib)
+    folder = RunFolder(recipe.run.dir)
     past = Past.of(folder)
     plan = plan_run(recipe, **vars(past))
     choose_learner(recipe, ranks)
     backend = choose_backend(recipe, plan.model, ranks)
     check_same_run(folder, plan)
     check_writable(folder.path, "Set another run.dir.")
-    footprint = MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout)
-    step, last_step = max(folder.checkpoint_steps(), default=0), plan.last_step(0, 0)
+    estimate = MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout)
+    step = max(folder.checkpoint_steps(), default=0)
+    last_step = plan.last_step(0, 0)
     changes = changed_settings(folder, plan, step, last_step)
-    yield f"Model:    {recipe.model.name}, {footprint.parameters:,} parameters, {footprint.trained:,} trained"
+    yield f"Model:    {recipe.model.name}, {estimate.parameters:,} parameters, {estimate.trained:,} trained"
     yield f"Data:     {plan.train_size:,} prompts to train on, {len(plan.eval_prompts):,} to evaluate on"
     names = ", ".join(reward.name for reward in plan.grader.rewards)
     yield f"Rewards:  {names}; main reward: {' or '.join(plan.main_rewards())}"
@@ -41,15 +43,16 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     yield from (f"          {printable(str(change))}" for change in changes)
     yield f"Launch:   {ranks.size} x {ranks.device.type}, {ranks.sharding}, {backend} sampler"
     yield from _show_a_prompt(plan)
-    disk = DiskPlan.of(plan, footprint, folder, step, last_step)
+    disk = DiskPlan.of(plan, estimate, folder, step, last_step)
     yield from disk.lines()
-    yield from show_memory(footprint)
+    yield from show_memory(estimate)
     if not gpu_gib:  # otherwise the run is for another machine
         disk.check()
 
 
 def _show_a_prompt(plan: RunPlan) -> Iterator[str]:
-    prompt, tokenizer = plan.prompt_source().peek(), plan.model.tokenizer
+    prompt = plan.prompt_source().peek()
+    tokenizer = plan.model.tokenizer
     yield f"\nThe first prompt ({printable(prompt.origin)}, {len(prompt.token_ids)} tokens):\n"
     yield from (f"  | {printable(line)}" for line in tokenizer.decode(prompt.token_ids).split("\n"))
     weightless = [r for r in plan.grader.rewards if not isinstance(r.function, reward_models.LearnedReward)]
@@ -57,7 +60,8 @@ def _show_a_prompt(plan: RunPlan) -> Iterator[str]:
     if outside_reasoning(prompt.prefill)[1]:
         reply = f"</think>{reply}"
     token_ids = [*tokenizer.encode(reply, add_special_tokens=False), min(plan.model.stop_ids, default=0)]
-    group, state = Group(prompt, [Episode(token_ids, [], "end_token")], 0), TrainerState(max_steps=plan.last_step(0, 0))
+    group = Group(prompt, [Episode(token_ids, [], "end_token")], 0)
+    state = TrainerState(max_steps=plan.last_step(0, 0))
     (scored,) = replace(plan.grader, rewards=weightless).score([group], state)
     if failure := scored.failures[0]:
         raise InputError(f"{failure.message}\nIt was given the reply {reply!r}.")

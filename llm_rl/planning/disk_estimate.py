@@ -1,4 +1,4 @@
-"""The disk space that a run will need, from the model's config alone."""
+"""Estimating the disk space that a run will need, from the model's config alone."""
 
 import logging
 import shutil
@@ -16,34 +16,40 @@ from llm_rl.runs.writable import nearest_existing
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_TOKEN, _BYTES_PER_ROW = 4, 400  # in the rollout log
+# In the rollout log.
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_ROW = 400
 
 
 @dataclass(frozen=True)
 class DiskPlan:
-    """Sizes are in bytes, and count only what the steps still to come will add."""
+    """The disk space that the remaining steps will add. All sizes are in bytes."""
 
     config: RunConfig
     step: int
     last_step: int
     evaluates: bool
     weights: int
-    """Of one checkpoint."""
+    """The weights of one checkpoint."""
     masters: int
-    """Of the best checkpoint, where its weights are rounded."""
+    """The fp32 master weights that the best checkpoint keeps, if its own weights are less precise."""
     training_state: int
-    """Of one checkpoint that can be resumed from."""
+    """The training state of one checkpoint."""
     state_on_disk: int
+    """The training state that earlier checkpoints hold now, and that new ones will replace."""
     in_transit: int
+    """The weights that are written for sampling servers to read."""
     logs: int
-    """At most, with every reply as long as it may be."""
+    """The rollout logs, if every reply reaches the length limit."""
     free: int
 
     @classmethod
-    def of(cls, plan: RunPlan, footprint: MemoryEstimate, folder: RunFolder, step: int, last_step: int) -> "DiskPlan":
-        recipe, sampling = plan.recipe, plan.recipe.sampling
-        width = 4 if recipe.model.lora else compute_dtype(recipe.model, footprint.ranks.device).itemsize
-        weights = width * footprint.trained
+    def of(cls, plan: RunPlan, estimate: MemoryEstimate, folder: RunFolder, step: int, last_step: int) -> "DiskPlan":
+        """Returns the estimate for training from `step` to `last_step`."""
+        recipe = plan.recipe
+        sampling = plan.recipe.sampling
+        width = 4 if recipe.model.lora else compute_dtype(recipe.model, estimate.ranks.device).itemsize
+        weights = width * estimate.trained
         replies = max(last_step - step, 0) * sampling.prompts_per_step * sampling.group_size
         return cls(
             recipe.run,
@@ -51,23 +57,25 @@ class DiskPlan:
             last_step,
             plan.evaluates,
             weights,
-            masters=4 * footprint.trained * (width < 4),
-            training_state=12 * footprint.trained,
+            masters=4 * estimate.trained * (width < 4),
+            training_state=12 * estimate.trained,
             state_on_disk=training_state_bytes(folder),
-            in_transit=weights * (footprint.backend == "server"),
+            in_transit=weights * (estimate.backend == "server"),
             logs=replies * (_BYTES_PER_ROW + _BYTES_PER_TOKEN * plan.longest_rollout),
             free=shutil.disk_usage(nearest_existing(folder.checkpoint_path(last_step))).free,
         )
 
     def parts(self) -> dict[str, int]:
-        """At the peak, which is while a checkpoint is written and the old ones are still there."""
-        config, every = self.config, self.config.save_every
+        """Returns sizes by description, at the peak: while a checkpoint is written and the old ones still exist."""
+        config = self.config
+        every = self.config.save_every
         if self.step >= self.last_step:
             return {}
         scheduled = 1 + ((self.last_step - 1) // every - self.step // every if every else 0)
         evaluates_between = self.evaluates and not (every and config.eval_every % every == 0)
         extra = (self.last_step - 1) // config.eval_every - self.step // config.eval_every if evaluates_between else 0
-        saves, newest = scheduled + extra, config.keep_checkpoints + 1
+        saves = scheduled + extra
+        newest = config.keep_checkpoints + 1
         kept = min(saves, newest + self.evaluates + (scheduled - 1) * (config.keep_weights == "all"))
         state = min(saves * self.training_state, max(newest * self.training_state - self.state_on_disk, 0))
         return {
@@ -82,6 +90,7 @@ class DiskPlan:
         return sum(self.parts().values())
 
     def lines(self) -> Iterator[str]:
+        """Yields the table that `llm-rl check` prints."""
         yield f"\nDisk, in GiB, with run.keep_weights={self.config.keep_weights}:\n"
         yield from (f"  {name:<36}{size / GIB:8.2f}" for name, size in self.parts().items() if size)
         yield f"  {'peak':<36}{self.needed / GIB:8.2f} of {self.free / GIB:.1f} free here"
@@ -90,7 +99,7 @@ class DiskPlan:
             yield f"  {'and for each save by the clock':<36}{self.weights / GIB:8.2f}"
 
     def check(self) -> None:
-        """Refuses a run whose checkpoints cannot fit, and names the changes that help."""
+        """Raises InputError, naming the changes that help, if the checkpoints cannot fit."""
         if self.needed <= self.free:
             if self.needed + self.logs > self.free:
                 log.warning("With long replies, the rollout logs could fill the disk. `llm-rl check` has the sizes.")

@@ -14,6 +14,10 @@ from llm_rl.planning.memory_estimate import GIB
 
 
 def planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | None) -> Ranks:
+    """Returns the main rank of a launch without starting it, for `llm-rl check`.
+
+    The arguments are its --config_file, --num_processes and --gpu-memory. With none, it joins the current launch.
+    """
     if processes == 0 or (gpu_gib is not None and not 1 <= gpu_gib < 1e6):
         raise InputError("--num_processes and --gpu-memory must be 1 or more.")
     if launch is None and processes is None and not gpu_gib:
@@ -35,7 +39,7 @@ def planned_ranks(launch: str | None, processes: int | None, gpu_gib: float | No
 
 
 def _read_launch_config(path: str) -> tuple[dict[str, str], int, int]:
-    """The environment that accelerate would make of it, its machines, and its processes."""
+    """Returns the environment variables that accelerate would set, and the numbers of machines and processes."""
     from accelerate.commands.config.config_args import load_config_from_file
 
     if not Path(path).is_file():
@@ -44,7 +48,8 @@ def _read_launch_config(path: str) -> tuple[dict[str, str], int, int]:
         )
     try:
         config = load_config_from_file(os.fspath(path))
-        kind, deepspeed = config.distributed_type.value, config.deepspeed_config or {}
+        kind = config.distributed_type.value
+        deepspeed = config.deepspeed_config or {}
         environment = {f"ACCELERATE_USE_{kind}": "true"}
         for key in ("zero_stage", "offload_optimizer_device", "offload_param_device", "deepspeed_config_file"):
             if deepspeed.get(key) is not None:

@@ -1,4 +1,4 @@
-"""The memory that one rank will need, from the model's config alone. benchmarks/footprint.py measures its error."""
+"""Estimating one rank's memory, from the model's config alone. benchmarks/footprint.py measures the error."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,17 +23,21 @@ from llm_rl.sampling.vllm.settings import concurrent_sequences, cpu_cache_bytes,
 GIB = 2**30
 RUNTIME_BYTES = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
 
-_USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the estimate's error
+_USABLE_SHARE = 0.9  # the rest is for fragmentation and the estimate's error
 _CPU_GAPS = 1.4  # malloc leaves gaps between activations
 _SAMPLER_WORKSPACE_BYTES = {"cpu": 0.6 * GIB, "cuda": 2.0 * GIB}
-_SPARE_BYTES = 6 * GIB  # vLLM takes its real workspace out of its share, and a large batch's is above the estimate
+_SPARE_BYTES = 6 * GIB  # vLLM's workspace comes out of its share, and for a large batch it exceeds our estimate
 
 Parts = dict[str, float]
+"""Bytes on the rank's device, by description."""
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Parts are in bytes on the rank's device. The recipe's `memory` must be filled in before they are read."""
+    """The memory that one rank needs: `always()`, plus the larger of `sampling()` and `update()`.
+
+    Pass it through `memory_settings.fitted` first, which fills in the recipe's `memory` settings.
+    """
 
     recipe: Recipe
     model: ModelDescription
@@ -46,10 +50,11 @@ class MemoryEstimate:
     plain_path_reason: str | None
     """Why the model does not take the fast path, if it does not."""
     already_in_use: float = 0
-    """Of the GPU, when the run starts."""
+    """The bytes of the GPU that are taken when the run starts."""
 
     @classmethod
     def of(cls, recipe: Recipe, model: ModelDescription, backend: str, ranks: Ranks, longest: int) -> "MemoryEstimate":
+        """Counts the model's parameters without loading them. `longest` is the most tokens of a prompt and reply."""
         skeleton = model.skeleton()
         if recipe.model.lora:
             with torch.device("meta"):
@@ -62,6 +67,7 @@ class MemoryEstimate:
 
     @property
     def is_fast(self) -> bool:
+        """Whether the model takes the fast path in the update."""
         return self.plain_path_reason is None
 
     @property
@@ -70,13 +76,14 @@ class MemoryEstimate:
 
     @property
     def least_peak(self) -> float:
-        """The peak without the cache that an automatic share takes only because there is room."""
+        """The peak with the smallest workable cache. An automatic share takes more only if there is room."""
         if not self.has_automatic_share:
             return self.peak
         return self.with_share(self._least_share).peak
 
     @property
     def usable(self) -> float:
+        """The bytes of the device that an estimate may fill."""
         return _USABLE_SHARE * self.ranks.memory_bytes
 
     @property
@@ -89,7 +96,7 @@ class MemoryEstimate:
 
     @property
     def sampler_fits(self) -> bool:
-        """On a GPU, vLLM's share must hold its weights and at least one whole sequence."""
+        """Whether vLLM's share of a GPU holds its weights and one whole sequence. True for other samplers."""
         return not self._vllm_on_gpu or self.cache_tokens >= self.longest_rollout
 
     @property
@@ -98,7 +105,7 @@ class MemoryEstimate:
 
     @property
     def share(self) -> float:
-        """The sampler's share of the device. An automatic one is what is free, as far as a step can use it."""
+        """The sampler's share of the device. An automatic share is the free memory, up to what a step can use."""
         if not self.has_automatic_share:
             return self.recipe.sampling.share_or_default
         memory = self.ranks.memory_bytes
@@ -109,12 +116,13 @@ class MemoryEstimate:
         return max(math.floor(100 * min(free, useful)) / 100, self._least_share)
 
     def with_share(self, share: float) -> "MemoryEstimate":
+        """Returns the estimate with `sampling.memory_share` set to `share`."""
         sampling = self.recipe.sampling.model_copy(update={"memory_share": share})
         return replace(self, recipe=self.recipe.model_copy(update={"sampling": sampling}))
 
     @property
     def sequences(self) -> int:
-        """How many a sampler inside the rank works on at once, if its cache holds them."""
+        """How many sequences the rank's own sampler decodes at once, if its cache holds them."""
         config = self.recipe.sampling
         if self.backend == "vllm":
             return min(step_sequences(self.recipe, self.ranks), concurrent_sequences(self.recipe, self.ranks))
@@ -122,7 +130,7 @@ class MemoryEstimate:
 
     @property
     def cache_demand(self) -> int:
-        """In tokens, if all those sequences reach their full length. vLLM keeps a group's prompt once."""
+        """The tokens to cache if all those sequences reach full length. vLLM stores a group's prompt once."""
         if self.backend != "vllm":
             return self.sequences * self.longest_rollout
         config = self.recipe.sampling
@@ -131,15 +139,17 @@ class MemoryEstimate:
 
     @property
     def cache_tokens(self) -> int:
-        """How many tokens fit in the cache of a sampler inside the rank."""
+        """How many tokens fit in the cache of the rank's own sampler."""
         size = self.share * self.ranks.memory_bytes - self._share_holding(0)
         if self.backend == "vllm" and not self._on_gpu:
             size = cpu_cache_bytes(self.recipe, self.model, self.ranks, self.longest_rollout)
         return max(int(size / self._cache_per_token), 0)
 
     def always(self) -> Parts:
+        """Returns the parts that stay allocated for the whole run."""
         weights, state = self._resident()
-        sharding, parts = self.ranks.sharding, {"runtime": RUNTIME_BYTES[self.ranks.device.type]}
+        sharding = self.ranks.sharding
+        parts = {"runtime": RUNTIME_BYTES[self.ranks.device.type]}
         parts |= {} if sharding.offload_parameters and self._on_gpu else weights
         parts |= {} if sharding.offload_optimizer and self._on_gpu else state
         if self.backend == "embedded" and (sharding.stage == 3 or self._is_trpo):
@@ -152,7 +162,7 @@ class MemoryEstimate:
         return parts | ({"already in use": self.already_in_use} if self.already_in_use else {})
 
     def on_host(self) -> float:
-        """What a rank on a GPU keeps in the host's memory."""
+        """Returns the bytes that a rank on a GPU keeps in host memory."""
         weights, state = self._resident()
         sharding = self.ranks.sharding
         size = sharding.offload_parameters * sum(weights.values()) + sharding.offload_optimizer * sum(state.values())
@@ -160,6 +170,7 @@ class MemoryEstimate:
         return size + (self._vllm_weights if self._vllm_on_gpu and self.recipe.model.lora else 0)
 
     def sampling(self) -> Parts:
+        """Returns the parts that are allocated only while sampling."""
         if self._vllm_on_gpu:
             return {
                 "sampler's weights": self._vllm_weights,
@@ -173,7 +184,9 @@ class MemoryEstimate:
         return parts | ({"reordered weights": self._weights} if can_prepack(self.ranks.device, self._dtype) else {})
 
     def update(self) -> Parts:
-        stage, size = self.ranks.sharding.stage, self._dtype.itemsize
+        """Returns the parts that are allocated only during the update."""
+        stage = self.ranks.sharding.stage
+        size = self._dtype.itemsize
         # A tied embedding gets a gradient from each of its two uses, unless both are added in place.
         in_place = self.is_fast and stage == 0 and not self._on_gpu
         gradients = 0.0 if self.recipe.model.lora or in_place else 2.0 * size * self.largest_tensor
@@ -186,18 +199,18 @@ class MemoryEstimate:
             gradients += 3 * 4 * min(self.trained, BUCKET_ELEMENTS)
         if stage == 3:
             parts["gathered weights"] = size * (self.largest_tensor + 2 * self.parameters / self._layers)
-        if self._is_trpo:  # nine vectors in the search for a step, and a backward pass that is differentiated again
+        if self._is_trpo:  # it holds nine parameter-sized vectors, and differentiates its backward pass again
             return {"gradients": 9 * 4 * self.trained, "activations": 3 * self._activations()}
-        return parts | {"gradients": gradients, "activations": self._activations() + self._stem()}
+        return parts | {"gradients": gradients, "activations": self._activations() + self._shared_prefix()}
 
     def _share_holding(self, tokens: int) -> float:
-        """The bytes that a share needs for a cache of so many tokens. Only vLLM's on a GPU holds more than that."""
+        """Returns the bytes of a share that caches `tokens`. On a GPU, vLLM's also holds weights and workspace."""
         besides = self._vllm_weights + _SAMPLER_WORKSPACE_BYTES["cuda"] if self._vllm_on_gpu else 0
         return besides + tokens * self._cache_per_token
 
     @property
     def _least_share(self) -> float:
-        """Enough for one whole sequence, in whole percent."""
+        """The smallest share that holds one whole sequence, rounded up to a whole percent."""
         return math.ceil(100 * self._share_holding(self.longest_rollout) / self.ranks.memory_bytes) / 100
 
     @property
@@ -205,24 +218,27 @@ class MemoryEstimate:
         """Five fp32 tables of logits, and on a GPU the activations of a pass over the prompts."""
         return 20 * self.sequences * self._text.vocab_size + self._on_gpu * _SAMPLER_WORKSPACE_BYTES["cuda"]
 
-    def _stem(self) -> float:
-        """The keys and values of what all prompts begin with, and their gradients. At most, that is a whole prompt."""
+    def _shared_prefix(self) -> float:
+        """The keys and values of the prompts' shared prefix, and their gradients. At most it is a whole prompt."""
         tokens = max(self.longest_rollout - self.recipe.sampling.max_new_tokens, 0) * self.is_fast
         return 2 * tokens * cache_bytes_per_token(self.model.config, torch.float32)
 
     def _resident(self) -> tuple[Parts, Parts]:
-        """What parameter offload and optimizer offload would each move."""
-        stage, count = self.ranks.sharding.stage, self.ranks.size
+        """Returns the parts that parameter offload would move, and those that optimizer offload would."""
+        stage = self.ranks.sharding.stage
+        count = self.ranks.size
         weights = {"weights": self._weights / (count if stage == 3 else 1)}
         if self.recipe.algorithm.kl.coef and not self.recipe.model.lora:
             weights["reference"] = weights["weights"]
-        # Two moments and the master weights, which plain torch in fp32 does not copy. ZeRO keeps gradients too.
+        # Adam's two moments, plus master weights unless plain torch trains in fp32. ZeRO also keeps gradients.
         per_parameter = 8 if stage == 0 and self._dtype == torch.float32 else 12
         gradients = 4 * self.trained / (count if stage > 1 else 1) if stage else 0
         return weights, {"optimizer": per_parameter * self.trained / count + gradients}
 
     def _activations(self) -> float:
-        text, memory, sampling = self._text, self.recipe.memory, self.recipe.sampling
+        text = self._text
+        memory = self.recipe.memory
+        sampling = self.recipe.sampling
         inner = getattr(text, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * text.hidden_size
         if self.model.has_experts:
@@ -277,7 +293,7 @@ class MemoryEstimate:
 
     @property
     def _cache_per_token(self) -> float:
-        """On this rank. The ranks of a vLLM engine divide the key heads, and repeat them if there are too few."""
+        """Bytes on this rank. A vLLM engine's ranks divide the key heads, and repeat them if there are too few."""
         ranks = self.recipe.sampling.tensor_parallel if self.backend == "vllm" else 1
         heads = getattr(self._text, "num_key_value_heads", None) or ranks
         return cache_bytes_per_token(self.model.config, self._dtype) / min(ranks, heads)

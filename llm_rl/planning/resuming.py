@@ -1,4 +1,4 @@
-"""What a run's folder means for the job that is about to go on in it."""
+"""Checking that a plan can resume the run in its folder, and finding which settings have changed."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ _LENGTH = ("run.steps", "data.passes")
 
 @dataclass(frozen=True)
 class Past:
-    """What a job must know of its run before it reads the model and the data: arguments of `prepare_job`."""
+    """What an existing run fixes before the model and the data are read. The fields are arguments of `plan_run`."""
 
     revisions: dict[str, str] = field(default_factory=dict)
     trained: set[int] = field(default_factory=set)
@@ -31,6 +31,7 @@ class Past:
 
     @classmethod
     def of(cls, folder: RunFolder) -> "Past":
+        """Reads it from the folder. A run without checkpoints gets the defaults."""
         if not (folder.holds_a_run() and folder.checkpoint_steps()):
             return cls()
         return cls(
@@ -39,7 +40,7 @@ class Past:
 
 
 def check_same_run(folder: RunFolder, plan: RunPlan) -> None:
-    """Refuses a folder that holds anything but this job's run."""
+    """Raises InputError if the folder holds a run with another identity or other starting weights."""
     if not folder.has_work_to_lose():
         return
     before, now = folder.identity(), plan.identity()
@@ -58,7 +59,7 @@ def check_same_run(folder: RunFolder, plan: RunPlan) -> None:
 
 
 def _check_read_as_before(folder: RunFolder, plan: RunPlan, has_same_digest: bool) -> None:
-    """Refuses a run that an earlier release started, if its training data now gives other problems."""
+    """Raises InputError if this release would read other problems from the data than the run began with."""
     causes = dict.fromkeys(f"reads it with {extra}" for problems in plan.train for extra in problems.extras)
     if has_same_digest and any(TOTALS in problems.dropped for problems in plan.train):
         causes[f"drops rows with {TOTALS}"] = None
@@ -79,7 +80,10 @@ def _check_read_as_before(folder: RunFolder, plan: RunPlan, has_same_digest: boo
 
 
 def changed_settings(folder: RunFolder, plan: RunPlan, step: int, last_step: int) -> list[Change]:
-    """Since `step` was trained. With no step left to train under them, the old result must not pass for theirs."""
+    """Returns the settings that have changed since `step` was trained.
+
+    Raises InputError if they affect training but no steps are left, since the old result would then look like theirs.
+    """
     if not (step and (history := until(folder.history(), step))):
         return []
     changes = plan.period(step + 1, last_step).changes_since(history[-1])
@@ -93,6 +97,7 @@ def changed_settings(folder: RunFolder, plan: RunPlan, step: int, last_step: int
 
 
 def announce(changes: list[Change], folder: RunFolder, plan: RunPlan, step: int, last_step: int) -> None:
+    """Logs each change, and any jump that it causes in the learning rate."""
     for change in changes:
         log.warning("From step %d, %s.", step + 1, change)
     schedule = plan.recipe.optimizer.schedule
@@ -105,6 +110,6 @@ def announce(changes: list[Change], folder: RunFolder, plan: RunPlan, step: int,
 
 
 def steered_coefficients(progress: Progress, starting: dict[str, float], changes: list[Change]) -> dict[str, float]:
-    """Each goes on from where it was steered to, unless the user has just set it."""
+    """Returns the adaptive coefficients to resume with: the saved values, unless the user has just set new ones."""
     reset = {change.setting.removeprefix("algorithm.").replace(".", "_") for change in changes}
     return {name: coef if name in reset else progress.coefficients.get(name, coef) for name, coef in starting.items()}

@@ -1,4 +1,4 @@
-"""Everything about a run that can be checked before weights load."""
+"""The plan of a run: everything that can be read and checked before weights load."""
 
 import logging
 import math
@@ -35,19 +35,24 @@ log = logging.getLogger(__name__)
 Rows = Iterable[Mapping[str, Any]]
 
 BACKSLASHES_KEY = "restoring backslashes"
-"""In a run's identity. It is absent where the release that last trained read only a row's prompt and answer."""
+"""A key of a run's identity. Releases that read only a row's prompt and answer did not write it."""
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    """A checked recipe, with its data, rewards and tokenizer. `plan_run` makes one, the same on every rank."""
+
     recipe: Recipe
     model: ModelDescription
     grader: Grader
     renderer: Renderer
     train: list[Problems]
+    """The training problems of each source."""
     held_out: list[Problems]
+    """The evaluation problems of each source. `evaluation_set` has those that are actually used."""
     evaluation_set: EvaluationSet
     longest_rollout: int
+    """An upper bound on the tokens of a prompt and its reply."""
     inherited_keys: set[int]
     """The `Prompt.keys` of what the starting model was trained on, if it is a checkpoint of another run."""
 
@@ -61,6 +66,7 @@ class RunPlan:
 
     @property
     def evaluates(self) -> bool:
+        """Whether the run evaluates during training."""
         return bool(self.recipe.run.eval_every and self.eval_prompts)
 
     def prompt_source(self, progress: Progress | None = None) -> PromptSource:
@@ -76,7 +82,7 @@ class RunPlan:
         return [taken.prompt for taken in self.prompt_source(Progress(unfinished=positions)).take(len(positions))]
 
     def last_step(self, step: int, prompts_used: int) -> int:
-        """Where a run that has come this far ends: at `run.steps` or after `data.passes`, whichever is first."""
+        """Returns the final step for a run that has come this far: the sooner of `run.steps` and `data.passes`."""
         steps, passes = self.recipe.run.steps, self.recipe.data.passes
         if steps and not passes:
             return steps
@@ -85,10 +91,11 @@ class RunPlan:
         return min(by_passes, steps or by_passes)
 
     def evaluates_after(self, step: int, last_step: int) -> bool:
+        """Whether an evaluation is due after `step`."""
         return self.evaluates and (step % self.recipe.run.eval_every == 0 or step >= last_step)
 
     def identity(self) -> dict[str, Any]:
-        """With the starting weights, what makes this run this run. A folder with another identity is never resumed."""
+        """Returns what may not change when the run resumes. The starting weights are checked separately."""
         recipe = self.recipe
         return {
             "model.lora": recipe.model.lora and recipe.model.lora.model_dump(),
@@ -102,7 +109,7 @@ class RunPlan:
         }
 
     def period(self, first_step: int, last_step: int) -> Period:
-        """Its settings, for the run's history."""
+        """Returns the current settings, as an entry for the run's history."""
         rewards = self.grader.rewards
         code = {code_key(reward.name): reward.code for reward in rewards if reward.code}
         digests = {"the held-out data": _fingerprint(self.held_out)} | code
@@ -110,11 +117,11 @@ class RunPlan:
         return Period(first_step, last_step, recipe_tree(self.recipe), settings, digests)
 
     def main_rewards(self) -> list[str]:
-        """The main rewards that its problems have. Only a mixture has several."""
+        """Returns the names of the training problems' main rewards. Only a mixture has several."""
         return sorted({self.grader.main_reward_of(p) for problems in self.train for p in _each_kind(problems)})
 
     def _scope(self, reward: Reward) -> dict[str, list[str]]:
-        """The sources that the reward applies to, unless that is all. By place, because files may move."""
+        """Returns the sources that the reward applies to, unless that is all. They go by index, as files may move."""
         sides = {"train": self.recipe.data.train, "eval": self.recipe.data.eval}
         sources = {f"data.{side}.{n}": source for side in sides for n, source in enumerate(sides[side])}
         own = [key for key, source in sources.items() if reward.name in (source.rewards or [reward.name])]
@@ -133,10 +140,13 @@ def plan_run(
     trained: Collection[int] = (),
     restores_backslashes: bool = True,
 ) -> RunPlan:
-    """A job that only evaluates reads the training data only to hold a share of it out.
+    """Reads and checks the data, the rewards and the model's config, and returns the plan. Bad input raises InputError.
 
-    `model` stands for the recipe's, and `revisions` pins that to commits on the hub. `trained` has the `keys` of
-    prompts that have been trained on already. A run that began without `restores_backslashes` goes on so.
+    - `rewards`, `dataset` and `eval_dataset` come from Python, and replace the recipe's.
+    - `trains` is false for an evaluation, which reads the training data only to hold a share of it out.
+    - `model` replaces the recipe's model, and `revisions` pins hub models to commits.
+    - `trained` has the `Prompt.keys` of prompts that were already trained on, and so are not held out.
+    - `restores_backslashes` is false for a run that began before lost LaTeX backslashes were restored.
     """
     data = recipe.data
     if trains and dataset is None and not data.train:
@@ -158,7 +168,9 @@ def plan_run(
     model = model or describe(recipe.model.name, revisions)
     if recipe.model.lora:
         adapter_settings(model, recipe.model.lora)
-    renderer, room, longest = Renderer(data, model.tokenizer), room_for_prompt(recipe, model), 0
+    renderer = Renderer(data, model.tokenizer)
+    room = room_for_prompt(recipe, model)
+    longest = 0
     for side in (train, held_out):
         for index, problems in enumerate(side):
             problems = replace(problems, restores_backslashes=restores_backslashes)
@@ -186,12 +198,12 @@ def plan_run(
 
 
 def _each_kind(problems: Problems) -> list[Prompt]:
-    """A prompt with a gold answer and one without, as far as there are such."""
+    """Returns one prompt with a gold answer and one without, of those kinds that exist."""
     return [problems[int(index)] for index in np.unique(problems.entries["has_gold"], return_index=True)[1]]
 
 
 def _check_some_gold(train: list[Problems], rewards: Sequence[Reward]) -> None:
-    """Refuses a math reward that is meant for all sources, if no row at all has a gold answer."""
+    """Raises InputError if the math reward applies to a source by default, and no row has a gold answer."""
     unlisted = [problems for problems in train if problems.rewards is None]
     if unlisted and any(r.needs_gold for r in rewards) and not any(p.entries["has_gold"].any() for p in train):
         table = unlisted[0].table

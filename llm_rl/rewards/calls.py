@@ -53,7 +53,8 @@ class Call:
 
     def __init__(self, reward: Reward, arguments: dict[str, Any], seconds: float) -> None:
         """`arguments` has all keywords but `log_extra` and `log_metric`. `seconds` limits only users' functions."""
-        self.reward, self.seconds = reward, seconds
+        self.reward = reward
+        self.seconds = seconds
         self._count = len(arguments["completions"])
         self._offered = arguments | {"log_extra": self._log_extra, "log_metric": self._log_metric}
         self._extras: list[Row] = [{} for _ in range(self._count)]
@@ -176,7 +177,8 @@ def run_calls(calls: Sequence[Call]) -> list[list[Outcome]]:
             awaited = await_within([calls[index].seconds for index in waiting], [ends[index] for index in waiting])
         for index, end in zip(waiting, awaited, strict=True):
             _pass_on_interrupt(end)
-            ends[index], seconds[index] = end, time.monotonic() - started
+            ends[index] = end
+            seconds[index] = time.monotonic() - started
     return [
         call.faults(end, taken) if isinstance(end, BaseException) else end
         for call, end, taken in zip(calls, ends, seconds, strict=True)

@@ -111,7 +111,8 @@ def _steps(code: CodeType) -> list[_Step]:
     index_at: dict[int, int] = {}
     for each in dis.get_instructions(code):
         index_at[each.offset] = len(steps)
-        operation, number = each.opname.replace("_BORROW", ""), each.arg or 0
+        operation = each.opname.replace("_BORROW", "")
+        number = each.arg or 0
         line, end_line, column, end_column = (place or 0 for place in each.positions or (0, 0, 0, 0))
         span = (line, column), (end_line, end_column)
         if operation.count("_FAST") == 2:  # neighbours on one line are fused, as in STORE_FAST_LOAD_FAST
@@ -152,7 +153,8 @@ def _containers(span: Span, before: list[_Step]) -> set[str]:
 
 
 def _function_members(function: FunctionType) -> list[Member]:
-    code, cells = function.__code__, function.__closure__ or ()
+    code = function.__code__
+    cells = function.__closure__ or ()
     enclosed = [(name, _contents(cell)) for name, cell in zip(code.co_freevars, cells, strict=True)]
     if _is_library(code.co_filename):
         return [("", function.__qualname__), *enclosed]

@@ -106,7 +106,8 @@ class Grader:
     def _replies(self, group: Group) -> list[_Reply]:
         """Decodes the group's replies. Each starts with the prompt's prefill, if there is one."""
         start = len(group.prompt.token_ids) - group.prompt.prefill_tokens
-        asked, prefill = replace(group.prompt, token_ids=group.prompt.token_ids[:start]), group.prompt.token_ids[start:]
+        asked = replace(group.prompt, token_ids=group.prompt.token_ids[:start])
+        prefill = group.prompt.token_ids[start:]
         opened = self._reader.opens_reasoning(asked)
         return [
             _Reply(group.prompt, c, self._reader.text(asked, replace(c, token_ids=prefill + c.token_ids)), opened)
@@ -208,7 +209,7 @@ def _record(reply: _Reply, name: str, outcome: Score) -> None:
 
 
 def rank_failures(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
-    """Returns the groups with the lowest total of all given to each reply that broke a reward, so that it never pays."""
+    """Returns the groups, with the lowest total given to each reply that broke a reward, so breaking never pays."""
     scored_totals = {total for scored in groups for total in scored.rewards if total is not None}
     # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing. So try 0.
     lowest = min(scored_totals | {0.0} if len(scored_totals) == 1 else scored_totals, default=None)

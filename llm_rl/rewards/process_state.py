@@ -38,7 +38,8 @@ def restoring_process_state() -> Iterator[None]:
 
     Inside it, `os._exit` raises SystemExit, so that a reward cannot end the trainer.
     """
-    trainer, exit_now = os.getpid(), os._exit
+    trainer = os.getpid()
+    exit_now = os._exit
     had_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
 
     def exit_gently(status: int) -> None:
@@ -68,11 +69,10 @@ def child_processes() -> set[psutil.Process]:
 
 
 def end_processes(processes: set[psutil.Process]) -> None:
-    """Kills the processes, except the math reward's workers, which have their own time limits."""
+    """Kills the processes, ignoring any that have already ended."""
     for process in processes:
         with suppress(psutil.Error):
-            if not any("symbolic_worker" in word for word in process.cmdline()):
-                process.kill()
+            process.kill()
 
 
 def _restore(read: Callable[[], Any], write: Callable[[Any], Any], before: Any) -> None:

@@ -70,7 +70,8 @@ class ReplyReader:
 def _find(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Effect, re.Match[str]]]:
     """Yields the marks in the text, in order and without overlaps. At one position, the mark listed first wins."""
     found = [(mark.effect, match) for mark in marks for match in mark.pattern.finditer(text) if match[0]]
-    end, inside = 0, False
+    end = 0
+    inside = False
     for effect, match in sorted(found, key=lambda pair: pair[1].start()):
         if match.start() < end or (effect is Effect.CLOSE_IF_OPEN and not inside):
             continue

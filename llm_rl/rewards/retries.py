@@ -26,7 +26,9 @@ class Retries:
     def __init__(
         self, call: Callable[[Sequence[int]], list[Outcome]], groups: list[range], outcomes: list[Outcome], limit: float
     ) -> None:
-        self._call, self._groups, self._outcomes = call, groups, outcomes
+        self._call = call
+        self._groups = groups
+        self._outcomes = outcomes
         self._patience = _TIME_LIMITS_WITHOUT_A_SCORE * limit
         self._since_success: list[Fault] = []
         self._scored_alone: set[int] = set()

@@ -54,7 +54,8 @@ def await_within(limits: Sequence[float], awaitables: Sequence[Awaitable[Any]]) 
         except BaseException as error:
             return error
 
-    started, (loop, thread) = time.monotonic(), _event_loop()
+    started = time.monotonic()
+    loop, thread = _event_loop()
     futures = [asyncio.run_coroutine_threadsafe(outcome(awaitable), loop) for awaitable in awaitables]
     try:
         return [
@@ -91,12 +92,14 @@ class _Alarm:
     """Raises `TimedOut` inside a call on the main thread, again and again until the call ends."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
         self._finished = threading.Event()
         self._times_raised = 0
 
     def call(self, function: Callable[[], Any]) -> Any:
-        handler, tracer = signal.signal(_SIGNAL, self._interrupt), sys.gettrace()
+        handler = signal.signal(_SIGNAL, self._interrupt)
+        tracer = sys.gettrace()
         ringer = threading.Thread(target=self._ring, daemon=True)
         ringer.start()
         # These two need no Python thread, and so also work on code that holds the interpreter's lock.

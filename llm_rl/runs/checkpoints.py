@@ -1,4 +1,4 @@
-"""A checkpoint: a model that loads as it is, and beside it all that training needs to go on."""
+"""Writing checkpoints, and resuming from them. Each is an ordinary model folder, with the training state inside it."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from llm_rl.errors import InputError, briefly, writing_to
 from llm_rl.policy.tensor_files import NamedTensors, tensor_files, write_tensors
-from llm_rl.runs.folder import TRAINING, RunFolder, flush_to_disk
+from llm_rl.runs.folder import TRAINING, RunFolder, flush_to_disk, partial_path
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +25,32 @@ _PROGRESS = f"{TRAINING}/progress.json"
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come. A checkpoint stores it as training/progress.json."""
+
     step: int = 0
     prompts_seen: int = 0
-    """The next position in the data's order."""
+    """The next position in the data's order. With `unfinished`, it is the state of the `PromptSource`."""
     optimizer_steps: int = 0
     unfinished: list[int] = field(default_factory=list)
-    """Earlier positions that were still being sampled. They come first."""
+    """Earlier positions that no step has used yet. A resumed run takes them first."""
     coefficients: dict[str, float] = field(default_factory=dict)
-    """Those that are steered."""
+    """The current values of the KL coefficients that adapt to a target."""
 
     @property
     def prompts_used(self) -> int:
+        """How many prompts the steps so far have used, including flat groups that were dropped."""
         return self.prompts_seen - len(self.unfinished)
 
 
 def write_checkpoint(
     folder: RunFolder, progress: Progress, save_model: Callable[[Path], None], state: Mapping[str, NamedTensors]
 ) -> None:
-    """It gets its name only once all of it, and the logs up to it, are on the disk."""
+    """Writes the checkpoint of `progress.step`. `save_model` fills a folder, and `state` holds tensors by kind.
+
+    It is written under a temporary name, and renamed only when all of it and the run's logs are on the disk.
+    """
     path = folder.checkpoint_path(progress.step)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_path(path)
     try:
         with writing_to(path):
             (partial / TRAINING).mkdir(parents=True)
@@ -65,17 +71,21 @@ def write_checkpoint(
 
 
 def training_state_bytes(folder: RunFolder) -> int:
+    """Returns the size of the training state in all of the run's checkpoints."""
     return sum(path.stat().st_size for path in folder.path.glob(f"checkpoints/step-*/{TRAINING}/*"))
 
 
 def resume_point(folder: RunFolder) -> Progress:
-    """Of the newest whole checkpoint. Damaged ones after it are renamed, never deleted."""
+    """Returns the progress of the newest intact checkpoint, or of step 0 if the run has no checkpoints.
+
+    Newer checkpoints that are damaged are renamed, never deleted.
+    """
     damaged: dict[Path, str] = {}
     for path in map(folder.checkpoint_path, reversed(folder.checkpoint_steps())):
         if not (path / TRAINING).is_dir():
             if damaged:
                 break
-            # Its owner may have trimmed it to keep the model, so it is not taken for damaged.
+            # The user may have deleted the training state on purpose, so this does not count as damage.
             raise InputError(
                 f"Cannot resume from {path}, which holds only weights. Move it away to resume from an earlier "
                 "checkpoint, or start a new run with model.name set to it."
@@ -96,13 +106,15 @@ def resume_point(folder: RunFolder) -> Progress:
         return progress
     for path, reason in damaged.items():
         raise InputError(
-            f"Cannot resume from {path} ({reason}), and no whole checkpoint is before it. "
+            f"Cannot resume from {path} ({reason}), and there is no intact checkpoint before it. "
             "Restore it, or start a new run with model.name set to a checkpoint."
         )
     return Progress()
 
 
 def state_reader(path: Path) -> Callable[[str, str], Tensor]:
+    """Returns a function that reads one tensor of the checkpoint's training state, by kind and parameter name."""
+
     @cache
     def files_of(kind: str) -> dict[str, Path]:
         return {name: file for file in tensor_files(path / TRAINING, kind) for name in safe_open(file, "pt").keys()}  # noqa: SIM118
@@ -121,7 +133,7 @@ def _verified_progress(path: Path) -> Progress:
     for name, checksum in checksums(path, list(expected)).items():
         if checksum != expected[name]:
             raise ValueError(f"{name} has changed")
-    for name in record.pop("json", []):  # users edit these, so they need only be readable
+    for name in record.pop("json", []):  # users may edit these, so they only have to parse
         json.loads((path / name).read_bytes())
     progress = Progress(**{field.name: record[field.name] for field in fields(Progress) if field.name in record})
     if path.name != f"step-{progress.step}":
@@ -130,6 +142,8 @@ def _verified_progress(path: Path) -> Progress:
 
 
 def checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    """Returns the CRC-32 of each named file in the folder."""
+
     def crc32(name: str) -> int:
         checksum = 0
         with (folder / name).open("rb") as file:

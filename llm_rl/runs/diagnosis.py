@@ -17,11 +17,11 @@ _WINDOW = 5
 
 
 def diagnose(metrics: Sequence[Row]) -> Iterator[Row]:
-    """Takes the rows of metrics.jsonl so far. Each finding has a `kind`, a `problem` and `advice`."""
+    """Takes the rows of metrics.jsonl so far. Yields findings, each with a `kind`, a `problem` and `advice`."""
     if not metrics:
         return
     if (failed := _level(metrics, "reward_errors")) > 0.1:
-        advice = "The `error` of each in the rollout log says why."
+        advice = "The `error` field in the rollout log says why."
         yield _finding("reward_errors", f"Rewards fail on {failed:.0%} of replies.", advice)
     if not has_had_signal(metrics):
         problem = "No reply has had an advantage, so the model has learned nothing."
@@ -41,14 +41,16 @@ def diagnose(metrics: Sequence[Row]) -> Iterator[Row]:
 
 
 def has_had_signal(metrics: Sequence[Row]) -> bool:
+    """Whether any reply in these steps had a non-zero advantage."""
     return any(row.get("with_advantage") != 0 for row in metrics)
 
 
 def advice_without_signal(metrics: Sequence[Row]) -> str:
+    """Returns the likely reason why the latest steps had no advantages, and what to change."""
     if all(row["reward"] is None for row in metrics[-_WINDOW:]):
         return "No reward gave any reply a score: each one failed, or returned None or NaN."
     if _level(metrics, "flat_groups") < 1 and _level(metrics, "truncated") > 0:
-        return "algorithm.mask_truncated hides the replies, since they are cut off. Raise sampling.max_new_tokens."
+        return "algorithm.mask_truncated masks the replies, since they are cut off. Raise sampling.max_new_tokens."
     return f"Every group is flat: its replies all score the same. {_advice_for_flat_groups(metrics)}"
 
 
@@ -66,26 +68,29 @@ def _advice_for_flat_groups(metrics: Sequence[Row]) -> str:
 
 
 def _trends(metrics: Sequence[Row]) -> Iterator[Row]:
-    # A falling share means that the model is learning to finish in time, and that takes two windows to see.
-    cut_off, before = _level(metrics, "truncated"), _level(metrics[:-_WINDOW], "truncated")
+    # If the truncated share is falling, the model is learning to finish in time. Seeing that takes two windows.
+    cut_off = _level(metrics, "truncated")
+    before = _level(metrics[:-_WINDOW], "truncated")
     if cut_off > 0.9 or (len(metrics) >= 2 * _WINDOW and cut_off > max(0.5, 0.9 * before)):
         yield _finding(
             "truncated",
             f"{cut_off:.0%} of replies are cut off before they end.",
             "Raise sampling.max_new_tokens, or ask for shorter replies in data.system_prompt.",
         )
-    start, entropy = _level(metrics[:_WINDOW], "entropy"), _level(metrics, "entropy")
+    start = _level(metrics[:_WINDOW], "entropy")
+    entropy = _level(metrics, "entropy")
     if entropy < min(0.1 * start, 0.1):
         yield _finding(
             "entropy",
             f"Entropy has collapsed from {start:.2f} to {entropy:.3f}: the model has almost stopped exploring.",
             "Lower optimizer.lr, raise algorithm.kl.coef, or set an algorithm.entropy_bonus of 0.01.",
         )
-    earlier, kl = _level(metrics[: len(metrics) // 2], "kl"), _level(metrics, "kl")
+    earlier = _level(metrics[: len(metrics) // 2], "kl")
+    kl = _level(metrics, "kl")
     if kl > 5 or kl > max(1, 2 * earlier):
         yield _finding(
             "kl",
-            f"The KL to the starting model is running away: {kl:.2f} nats a token, from {earlier:.2f} half-way here.",
+            f"The KL to the starting model is running away: {kl:.2f} nats a token, from {earlier:.2f} at the midpoint.",
             "Lower optimizer.lr, raise algorithm.kl.coef, or set an algorithm.kl.target.",
         )
     if metrics[-1].get("kl") is not None and 0 < (size := _level(metrics, "largest_advantage")) < 0.02:
@@ -96,12 +101,12 @@ def _trends(metrics: Sequence[Row]) -> Iterator[Row]:
         )
     if _level(metrics, "skipped_steps") > 0.25 * _level(metrics, "optimizer_steps"):
         yield _finding(
-            "non_finite", "Many updates are skipped, for gradients that are not finite.", "Lower optimizer.lr."
+            "non_finite", "Many updates are skipped because their gradients are not finite.", "Lower optimizer.lr."
         )
 
 
 def _level(metrics: Sequence[Row], key: str) -> float:
-    """The mean over the last few of these steps."""
+    """Returns the mean of a metric over the last few of these steps, or 0 if it has no values."""
     return mean(row.get(key) for row in metrics[-_WINDOW:]) or 0.0
 
 

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, and its logs."""
+"""A run's folder: its lock, its manifest (run.json), its logs and the paths of its checkpoints."""
 
 import json
 import math
@@ -22,19 +22,25 @@ from llm_rl.runs.history import Period, describe_changes, extended
 from llm_rl.runs.writable import refusing_unwritable
 
 SYNC_FOLDER = "sync"
-TRAINING, MASTERS = "training", "masters"
-"""In a checkpoint: all that resuming needs; and the fp32 weights alone, where the rest of that has been deleted."""
+"""The subfolder through which weights are passed to sampling servers."""
+TRAINING = "training"
+"""A checkpoint's subfolder with all the state that resuming needs."""
+MASTERS = "masters"
+"""What remains of that subfolder when only its fp32 master weights are kept."""
 
-_MANIFEST, _LOCK = "run.json", ".lock"
+_MANIFEST = "run.json"
+_LOCK = ".lock"
 
 
 class RunFolder:
+    """Reads and writes the folder at `run.dir`. Creating this object touches nothing; a trainer calls `claim` first."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._lock = FileLock(self.path / _LOCK, blocking=False)
 
     def claim(self) -> None:
-        """Locks the folder, if it is new or holds a run. Otherwise it is left untouched."""
+        """Creates and locks the folder. Raises InputError, and changes nothing, if it holds anything but a run."""
         self.has_work_to_lose()
         with refusing_unwritable(self.path, "Set another run.dir."):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -43,7 +49,7 @@ class RunFolder:
             except Timeout:
                 message = f"Another process is training in {self.path}. Stop it, or set another run.dir."
                 raise InputError(message) from None
-        # What a killed process left. It goes first, since it may be what fills the disk.
+        # Delete what a killed process left behind. Do it first, since it may be what fills the disk.
         for path in [*self.path.glob("checkpoints/.*.partial"), *self.path.glob(SYNC_FOLDER)]:
             shutil.rmtree(path)
 
@@ -51,10 +57,10 @@ class RunFolder:
         self._lock.release()
 
     def has_work_to_lose(self) -> bool:
-        """Whether it holds a run that has trained. A folder in which no run can go on is refused."""
+        """Whether it holds a run that has trained. Raises InputError if no run can start or resume in it."""
         fix = "Set run.dir to a new folder"
         if not self.holds_a_run():
-            ours = {_LOCK, _partial(self.path / _MANIFEST).name}
+            ours = {_LOCK, partial_path(self.path / _MANIFEST).name}
             if self.path.is_file() or any(path.name not in ours for path in self.path.glob("*")):
                 raise InputError(f"{self.path} is not empty and is not a run folder. {fix}.")
             return False
@@ -63,7 +69,10 @@ class RunFolder:
         return bool(self.checkpoint_steps()) or any(row["reward"] is not None for row in self.read("metrics"))
 
     def begin(self, identity: Mapping[str, Any], start: Row, period: Period) -> None:
-        """Records the run, and forgets what an interrupted one logged of the steps that will now be run again."""
+        """Records a start or a resume, and deletes the logs of any steps that will now be run again.
+
+        `identity` is from `RunPlan.identity`, `start` from `start_record`, and `period` has the settings from now on.
+        """
         step = period.first_step - 1
         earlier = self._manifest() if step else {}
         history = extended(self.history() if step else [], period)
@@ -92,7 +101,7 @@ class RunFolder:
                 path.unlink()
 
     def mark_saved(self) -> None:
-        """From now on, a folder without checkpoints means that they were moved, and is no reason to start over."""
+        """Records that a checkpoint was saved. If all checkpoints vanish later, the run refuses to start over."""
         self._write_manifest(self._manifest() | {"has_saved": True})
 
     def mark_finished(self) -> None:
@@ -104,18 +113,21 @@ class RunFolder:
         return self.holds_a_run() and self._manifest()["has_finished"]
 
     def append(self, name: str, row: Row) -> None:
+        """Adds a row to `name`.jsonl."""
         path = self.path / f"{name}.jsonl"
         with writing_to(path), path.open("a", encoding="utf-8") as file:
             file.write(_lines([row]))
 
     def rewrite(self, name: str, rows: Iterable[Row]) -> None:
+        """Replaces `name`.jsonl with these rows, atomically."""
         replace_text(self.path / f"{name}.jsonl", _lines(rows))
 
     def write_rollouts(self, name: str, rows: Iterable[Row]) -> None:
+        """Writes rollouts/`name`.jsonl, where `name` is such as "step-3" or "eval-3"."""
         self.rewrite(f"rollouts/{name}", rows)
 
     def read(self, name: str) -> list[Row]:
-        """The rows of `name`.jsonl. A last line that a crash cut short is left out."""
+        """Returns the rows of `name`.jsonl, if it exists. A last line that a crash cut short is left out."""
         path = self.path / f"{name}.jsonl"
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
@@ -123,14 +135,14 @@ class RunFolder:
         return any(row["step"] == step for row in self.read("eval"))
 
     def evaluation_conditions(self) -> Row:
-        """The settings under which the rows of eval.jsonl were sampled and graded."""
+        """Returns the settings under which the rows of eval.jsonl were sampled and graded."""
         return self._manifest()["evaluated_under"]
 
     def record_evaluation_conditions(self, conditions: Row) -> None:
         self._write_manifest(self._manifest() | {"evaluated_under": conditions})
 
     def set_evaluations_aside(self, keep: Collection[int]) -> None:
-        """Moves those of all other steps, with their replies, to a new folder under superseded/."""
+        """Moves the evaluations of all steps but `keep`, with their replies, to a new folder under superseded/."""
         rows = self.read("eval")
         name = next(name for number in count(1) if not (self.path / (name := f"superseded/{number}")).exists())
         self.rewrite(f"{name}/eval", [row for row in rows if row["step"] not in keep])
@@ -143,6 +155,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step}"
 
     def checkpoint_steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in increasing order."""
         numbers = (path.name.removeprefix("step-") for path in self.path.glob("checkpoints/step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
@@ -150,25 +163,28 @@ class RunFolder:
         return (self.path / _MANIFEST).is_file()
 
     def identity(self) -> Row:
+        """Returns the `RunPlan.identity` that the run recorded."""
         return self._manifest()["identity"]
 
     def start(self) -> Row:
-        """The record of the weights that it started from."""
+        """Returns the record of the weights that the run started from. See `start_record`."""
         return self._manifest()["start"]
 
     def history(self) -> list[Period]:
+        """Returns the run's periods of unchanged settings, oldest first."""
         return [Period(**period) for period in self._manifest()["history"]]
 
     def locate(self, name: str) -> list[Path]:
-        """Where a path in the run's recipe is found now: as it was written, or having moved together with the run."""
-        manifest, here = self._manifest(), self.path.resolve()
+        """Takes a path from the run's recipe. Returns where it exists now: in place, or moved along with the run."""
+        manifest = self._manifest()
+        here = self.path.resolve()
         original = os.path.normpath(Path(manifest["located_at"], manifest.get("started_in", Path.cwd()), name))
         moved = os.path.normpath(here / os.path.relpath(original, manifest["located_at"]))
         places = [original, moved] if Path(name).is_absolute() else [moved, original]
         return [Path(place).resolve() for place in dict.fromkeys(places) if Path(place).exists()]
 
     def last_step(self) -> int | None:
-        """As planned when the run last started, if that can be read."""
+        """Returns the final step as planned when the run last started, or None if that cannot be read."""
         with suppress(InputError, OSError):
             return self._manifest().get("last_step")
         return None
@@ -182,7 +198,7 @@ class RunFolder:
 
 
 def enclosing_run(path: Path) -> RunFolder | None:
-    """The run among whose checkpoints this lies."""
+    """Returns the run whose checkpoints/ folder contains the path, or None."""
     ways = (Path(os.path.abspath(path)), path.resolve())  # checkpoints/ may be a link to another disk
     folders = (
         RunFolder(each.parent.resolve()) for way in ways for each in (way, *way.parents) if each.name == "checkpoints"
@@ -197,21 +213,22 @@ def _lines(rows: Iterable[Row]) -> str:
     return "".join(json.dumps({key: plain(value) for key, value in row.items()}, default=str) + "\n" for row in rows)
 
 
-def _partial(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
+    """Returns the hidden name that a file or checkpoint has while it is being written or deleted."""
     return path.with_name(f".{path.name}.partial")
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the old file or the new one."""
+    """Writes the file atomically: a reader sees the old text or the new, even after a crash."""
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        _partial(path).write_text(text, encoding="utf-8")
-        flush_to_disk(_partial(path))
-        _partial(path).replace(path)
+        partial_path(path).write_text(text, encoding="utf-8")
+        flush_to_disk(partial_path(path))
+        partial_path(path).replace(path)
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's contents, or a folder's list of names."""
+    """Waits until a file's contents, or a folder's list of names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -12,14 +12,17 @@ _COMPARED_BYTES = 2048
 
 
 class FollowedLog:
+    """Reads the new rows of a JSON Lines log on each call, and notices when the log has been rewritten."""
+
     def __init__(self, path: Path, key: str = "step") -> None:
-        """A line without `key` is no row."""
-        self._path, self._key = path, key
+        """Lines without `key` are skipped."""
+        self._path = path
+        self._key = key
         self._offset = 0
         self._fingerprint: tuple[int, bytes, bytes] | None = None
 
     def read_on(self) -> tuple[bool, list[Row]]:
-        """Whether the rows read so far are void, as after a resume, and the whole rows that follow."""
+        """Returns whether to discard the rows read earlier, as after a resume, and the new complete rows."""
         try:
             with self._path.open("rb") as file:
                 if is_void := self._offset > 0 and self._fingerprint_of(file) != self._fingerprint:
@@ -30,7 +33,9 @@ class FollowedLog:
                 self._offset += len(text)
                 self._fingerprint = self._fingerprint_of(file)
         except FileNotFoundError:
-            is_void, self._offset, text = self._offset > 0, 0, b""
+            is_void = self._offset > 0
+            self._offset = 0
+            text = b""
         rows = []
         for line in text.splitlines():
             with suppress(ValueError):  # one damaged line must not hide the rest
@@ -38,7 +43,8 @@ class FollowedLog:
         return is_void, [row for row in rows if isinstance(row, dict) and self._key in row]
 
     def _fingerprint_of(self, file: BinaryIO) -> tuple[int, bytes, bytes]:
-        """Of the part read so far. A rewritten log is a new file, but may get an old inode, so its ends count too."""
-        descriptor, size = file.fileno(), min(self._offset, _COMPARED_BYTES)
+        """Identifies the part read so far. A rewritten log may reuse an inode, so its two ends are compared too."""
+        descriptor = file.fileno()
+        size = min(self._offset, _COMPARED_BYTES)
         first, last = (os.pread(descriptor, size, start) for start in (0, self._offset - size))
         return os.fstat(descriptor).st_ino, first, last

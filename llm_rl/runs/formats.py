@@ -1,4 +1,4 @@
-"""Reading run.json as any release wrote it. Each format has a step that turns it into the next."""
+"""Reading run.json, whichever release wrote it. Each old format has a function that upgrades it to the next."""
 
 import json
 import re
@@ -15,7 +15,7 @@ FORMAT_VERSION = 2
 
 
 def read_manifest(path: Path) -> Row:
-    """In today's format. The file stays as it is."""
+    """Returns the contents of run.json in the current format. The file is not changed."""
     try:
         manifest = json.loads(path.read_bytes())
         if (version := manifest["format"]) > FORMAT_VERSION:
@@ -40,12 +40,13 @@ def _add_later_settings(manifest: Row) -> None:
 
 
 def _from_format_1(manifest: Row, folder: Path) -> Row:
-    """It kept only the newest recipe, and named the starting model without a checksum."""
-    identity, recipe_file = manifest["identity"], folder / "recipe.yaml"
+    """Format 1 kept only the newest recipe, and named the starting model without a checksum."""
+    identity = manifest["identity"]
+    recipe_file = folder / "recipe.yaml"
     recipe = parse_yaml(recipe_file.read_bytes(), str(recipe_file)) if recipe_file.exists() else {}
-    if recipe.get("sampling", {}).get("memory_share") == 0.3:  # the default then, which is no choice of the user's
+    if recipe.get("sampling", {}).get("memory_share") == 0.3:  # the default then, so not the user's choice
         del recipe["sampling"]["memory_share"]
-    # Digests came with a count of the rows that fitted, which may now change.
+    # Its digests began with the number of rows that fitted, which is now allowed to change.
     train, held_out = (re.sub(r"\d+ rows, ", "", identity[f"the {side} data"]) for side in ("training", "evaluation"))
     period = Period(1, manifest.get("last_step"), recipe, identity["rewards"], {"the held-out data": held_out})
     return manifest | {

@@ -1,4 +1,4 @@
-"""Telling the user of a run's health as it goes, and stopping one that cannot learn."""
+"""Warning the user about a run's health as it trains, and stopping a run that cannot learn."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,12 +12,15 @@ log = logging.getLogger(__name__)
 _STEPS_WITHOUT_FINITE_GRADIENT = 5
 _STEPS_WITH_FAILING_REWARDS = 3
 _FAILING_SHARE = 0.5
-_STEPS_BEFORE_ANY_SIGNAL, _STEPS_SINCE_THE_LAST_SIGNAL = 20, 50
+_STEPS_BEFORE_ANY_SIGNAL = 20
+_STEPS_SINCE_THE_LAST_SIGNAL = 50
 _STEPS_BEFORE_WARNING = 3
 _NAMED_ROWS = 3
 
 
 class Health:
+    """Follows one run. After each step, call `observe` and then `reason_to_stop`."""
+
     def __init__(self, earlier: Sequence[Row] = ()) -> None:
         """`earlier` has the metrics of the steps before a resume."""
         self._metrics = [_checked(row) for row in earlier]
@@ -26,6 +29,7 @@ class Health:
         self._reward_error = "Each one returned None or NaN."
 
     def report_reward_errors(self, groups: Sequence[ScoredGroup]) -> None:
+        """Logs the first few rows on which a reward failed."""
         errors = {s.group.prompt.origin: failure.message for s in groups for failure in s.failures if failure}
         for origin, error in list(errors.items())[:_NAMED_ROWS]:
             self._reward_error = printable(f"{origin}: {error}")
@@ -34,7 +38,7 @@ class Health:
             log.warning("Rewards failed on %d more rows.", len(errors) - _NAMED_ROWS)
 
     def observe(self, row: Row) -> None:
-        """Takes each step's metrics in turn, and warns once of each kind of finding."""
+        """Takes the next step's metrics. Warns of each kind of finding only once."""
         self._metrics.append(_checked(row))
         for finding in diagnose(self._metrics) if len(self._metrics) >= _STEPS_BEFORE_WARNING else ():
             if finding["kind"] not in self._announced:
@@ -42,6 +46,7 @@ class Health:
                 log.warning("warning: %s %s", finding["problem"], finding["advice"])
 
     def reason_to_stop(self, is_last: bool) -> str | None:
+        """Returns a message if the run should stop with an error. `is_last` says that this was its final step."""
         if self._lasts(_STEPS_WITHOUT_FINITE_GRADIENT, lambda row: row["skipped_steps"] and not row["optimizer_steps"]):
             return f"No gradient was finite for {_STEPS_WITHOUT_FINITE_GRADIENT} steps. Lower optimizer.lr."
         steps = min(_STEPS_WITH_FAILING_REWARDS, len(self._metrics)) if is_last else _STEPS_WITH_FAILING_REWARDS
@@ -56,7 +61,7 @@ class Health:
         return None
 
     def _lasts(self, steps: int, is_bad: Callable[[Row], bool]) -> bool:
-        """Whether the last steps were all bad. Those before a resume do not count: the cause may have been mended."""
+        """Whether the last `steps` were all bad. Steps before a resume do not count: the cause may be fixed."""
         return len(self._metrics) - self._first >= steps and all(map(is_bad, self._metrics[-steps:]))
 
 

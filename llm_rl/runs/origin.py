@@ -1,4 +1,4 @@
-"""The weights that a run started from: recording them, finding them again, and refusing others in their place."""
+"""The weights that a run started from: recording them, finding them again, and noticing if they have changed."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -14,7 +14,10 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
 def start_record(model: ModelDescription) -> Row:
-    """For run.json. `model` is what `model.name` names, and `base` the full weights under it."""
+    """Returns the record of the starting weights for run.json, with a hub revision or a checksum for each entry.
+
+    Its "model" entry is what `model.name` names. Its "base" entry differs only if that is an adapter.
+    """
 
     def entry(name: str) -> Row:
         return {"name": name} | ({"revision": model.revisions[name]} if name in model.revisions else _checksum(name))
@@ -23,11 +26,12 @@ def start_record(model: ModelDescription) -> Row:
 
 
 def pinned_revisions(start: Row) -> dict[str, str]:
+    """Takes a `start_record`. Returns the commit of each hub model in it, by name."""
     return {entry["name"]: entry["revision"] for entry in start.values() if "revision" in entry}
 
 
 def describe(name: str, revisions: Mapping[str, str] | None = None) -> ModelDescription:
-    """As `describe_model`. An adapter among a run's checkpoints gets the very weights that it was trained on."""
+    """Like `describe_model`, but an adapter from a run's checkpoints gets the base weights it was trained on."""
     run = enclosing_run(Path(name))
     if not (run and Path(name, "adapter_config.json").is_file()):
         return describe_model(name, revisions=revisions)
@@ -37,6 +41,7 @@ def describe(name: str, revisions: Mapping[str, str] | None = None) -> ModelDesc
 
 
 def describe_start(run: RunFolder) -> ModelDescription:
+    """Describes the model that the run started from. Raises InputError if its weights are gone or have changed."""
     start = run.start()
     name = _verified(run, start["model"])
     if "base" not in start:  # format 1
@@ -45,13 +50,13 @@ def describe_start(run: RunFolder) -> ModelDescription:
 
 
 def start_name(run: RunFolder) -> str:
-    """Where the starting model seems to lie now. No weights are read."""
+    """Returns the likely current path or hub name of the starting model, without reading its weights."""
     entry = run.start()["model"]
     return next(iter(_places(run, entry)), entry["name"])
 
 
 def start_difference(run: RunFolder, model: ModelDescription) -> str | None:
-    """How `model` differs from what the run started from, if it does."""
+    """Returns a message on how `model` differs from the run's starting model, or None if it does not."""
     now = start_record(model)
     for part, recorded in run.start().items():
         name = now[part]["name"]
@@ -85,5 +90,5 @@ def _checksum(folder: str) -> Row:
 
 @cache
 def _read_once(folder: str, files: tuple[tuple[str, int], ...]) -> str:
-    """`files` has each one's name and time of change."""
+    """`files` holds each file's name and time of last change, so that a changed file is read again."""
     return "-".join(f"{crc:08x}" for crc in checksums(Path(folder), [name for name, _ in files]).values())

@@ -1,4 +1,4 @@
-"""Scored groups as rows of the logs."""
+"""Turning scored groups into rows of the metrics log and the rollout log."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,11 +7,13 @@ from llm_rl.records import Row, ScoredGroup
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Returns the mean of the values that are not None, or None if there are none."""
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
 
 def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
+    """Returns the reward and length metrics that training steps and evaluations share."""
     completions = [completion for scored in groups for completion in scored.group.episodes]
     tokens = sum(len(completion.token_ids) for completion in completions)
     logged = [metrics for scored in groups for metrics in scored.metrics]
@@ -28,6 +30,7 @@ def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
 
 
 def training_summary(groups: Sequence[ScoredGroup]) -> Row:
+    """Returns `batch_summary`, plus the metrics that only training steps have."""
     surprises = (-logprob for scored in groups for c in scored.group.episodes for logprob in c.logprobs)
     flat = mean(scored.is_flat() for scored in groups)
     left_out = mean(is_out for scored in groups for is_out in scored.left_out)
@@ -39,7 +42,7 @@ def training_summary(groups: Sequence[ScoredGroup]) -> Row:
 def rollout_rows(
     groups: Sequence[ScoredGroup], advantages: Mapping[int, Sequence[float]] | None = None
 ) -> Iterator[Row]:
-    """`advantages` is by group number, and lacks the groups that were dropped."""
+    """Yields a row for each reply. `advantages` is by group index, without dropped groups; None in an evaluation."""
     for number, scored in enumerate(groups):
         values = (advantages or {}).get(number)
         for index, completion in enumerate(scored.group.episodes):

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def check_trackers(recipe: Recipe) -> None:
+    """Raises InputError if `run.trackers` names a tracker that is unknown or not installed."""
     if not recipe.run.trackers:
         return
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
@@ -21,13 +22,16 @@ def check_trackers(recipe: Recipe) -> None:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise InputError(f"run.trackers has '{name}'. Choose from: {', '.join(LOGGER_TYPE_TO_CLASS)}.")
         if name not in map(str, get_available_trackers()):
-            raise InputError(f"run.trackers has '{name}', which is not installed. Install it, or remove it there.")
+            raise InputError(
+                f"run.trackers has '{name}', which is not installed. Install it, or remove it from the list."
+            )
 
 
 class Trackers:
-    """The run folder has every figure too, so a tracker that fails is dropped and the run goes on."""
+    """The run's trackers. One that fails is dropped and the run goes on, since the run folder has every metric too."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, step: int, is_main: bool) -> None:
+        """Collective: call it on all ranks. Only the main rank logs. `step` is the step that the run resumes after."""
         self._trackers: dict[str, Any] = {}
         if not recipe.run.trackers:
             return
@@ -38,7 +42,7 @@ class Trackers:
         path = folder.path.resolve()
         options: dict[str, Row] = {
             "tensorboard": {"purge_step": step + 1 if step else 0},
-            # It ignores steps that it has seen, so each start is a run of its own, in one group.
+            # W&B ignores steps that it has already seen, so each resume is a new W&B run in the same group.
             "wandb": {"name": path.name, "group": path.name, "dir": str(path), "config": recipe.model_dump()},
         }
         for name in recipe.run.trackers if is_main else ():
@@ -48,6 +52,7 @@ class Trackers:
         self._each(lambda tracker: tracker.start())
 
     def log(self, row: Row, prefix: str = "") -> None:
+        """Sends the row's numbers at its `step`, with `prefix` before each name."""
         values = {prefix + key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
         self._each(lambda tracker: tracker.log(values, step=row["step"]))
 

@@ -98,9 +98,9 @@ def test_the_defaults_shrink_the_budget_and_then_recompute_as_memory_shrinks(lar
     recipe, chosen = tiny.recipe_for(large, "model={name: a, lora: {}}", "sampling.prompts_per_step=64"), []
     for gib in (200, 60, 24):
         ranks = Ranks(torch.device("cuda"), assumed_memory=gib * GIB)
-        footprint = fitted(MemoryEstimate.of(recipe, describe_model(large), "server", ranks, 1024))
-        assert footprint.fits
-        chosen.append(footprint.recipe.memory)
+        estimate = fitted(MemoryEstimate.of(recipe, describe_model(large), "server", ranks, 1024))
+        assert estimate.fits
+        chosen.append(estimate.recipe.memory)
     assert [memory.activation_checkpointing for memory in chosen] == [False, False, True]
     assert chosen[0].micro_batch_tokens > chosen[1].micro_batch_tokens
 
@@ -110,9 +110,9 @@ def test_the_gpu_benchmarks_model_keeps_the_fastest_settings_on_80_gib(large):
     AutoConfig.from_pretrained(large, **shape, tie_word_embeddings=True).save_pretrained(large)
     recipe = tiny.recipe_for(large, "model.dtype=auto", "sampling={max_new_tokens: 2000}")
     ranks = Ranks(torch.device("cuda"), assumed_memory=79 * GIB)
-    footprint = fitted(MemoryEstimate.of(recipe, describe_model(large), "embedded", ranks, 2170))
-    assert footprint.recipe.memory.model_dump() == {"micro_batch_tokens": 16384, "activation_checkpointing": False}
-    assert footprint.peak / GIB == pytest.approx(53.8, rel=0.25)  # measured on an H100
+    estimate = fitted(MemoryEstimate.of(recipe, describe_model(large), "embedded", ranks, 2170))
+    assert estimate.recipe.memory.model_dump() == {"micro_batch_tokens": 16384, "activation_checkpointing": False}
+    assert estimate.peak / GIB == pytest.approx(53.8, rel=0.25)  # measured on an H100
 
 
 @pytest.fixture
@@ -234,10 +234,10 @@ def test_a_model_that_fails_the_start_up_check_gets_the_plain_paths_budget(llama
 
 def test_offloading_more_than_the_host_holds_is_warned_of(large, monkeypatch):
     ranks = Ranks(torch.device("cuda"), size=8, on_this_machine=8, sharding=Sharding(3, True, True))
-    footprint = MemoryEstimate.of(
+    estimate = MemoryEstimate.of(
         tiny.recipe_for(large, "model.dtype=bfloat16"), describe_model(large), "vllm", ranks, 1024
     )
     monkeypatch.setattr("llm_rl.planning.memory_settings.host_memory_bytes", lambda: 256 * GIB)
-    assert host_shortage(footprint) is None
+    assert host_shortage(estimate) is None
     monkeypatch.setattr("llm_rl.planning.memory_settings.host_memory_bytes", lambda: 128 * GIB)
-    assert "142 GiB in this machine's 128 GiB" in host_shortage(footprint)
+    assert "142 GiB in this machine's 128 GiB" in host_shortage(estimate)

@@ -37,7 +37,8 @@ def generate(
     A hash of the question decides its split, so the splits never overlap, whatever the seed and the options.
     """
     seen: set[int] = set()
-    misses, cause = 0, f"none of those drawn belongs to the {split} split"
+    misses = 0
+    cause = f"none of those drawn belongs to the {split} split"
     for dataset, index in _draws(task, options, seed):
         if len(seen) == size or misses == _PATIENCE:
             break
