@@ -9,7 +9,7 @@ import reward_models
 from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError, printable
 from llm_rl.learner.methods import choose_learner
-from llm_rl.planning.disk_estimate import DiskPlan
+from llm_rl.planning.disk_estimate import DiskEstimate
 from llm_rl.planning.launch_configs import planned_ranks
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_report import show_memory
@@ -23,6 +23,7 @@ from reward_models.reasoning import outside_reasoning
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
+    """Yields the lines of the report, and raises InputError at the first fault. `planned_ranks` has the options."""
     ranks = planned_ranks(launch, processes, gpu_gib)
     folder = RunFolder(recipe.run.dir)
     past = Past.of(folder)
@@ -43,7 +44,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     yield from (f"          {printable(str(change))}" for change in changes)
     yield f"Launch:   {ranks.size} x {ranks.device.type}, {ranks.sharding}, {backend} sampler"
     yield from _show_a_prompt(plan)
-    disk = DiskPlan.of(plan, estimate, folder, step, last_step)
+    disk = DiskEstimate.of(plan, estimate, folder, step, last_step)
     yield from disk.lines()
     yield from show_memory(estimate)
     if not gpu_gib:  # otherwise the run is for another machine
@@ -51,6 +52,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
 
 
 def _show_a_prompt(plan: RunPlan) -> Iterator[str]:
+    """Yields the first prompt as the model will see it, and what the rewards give a made-up reply to it."""
     prompt = plan.prompt_source().peek()
     tokenizer = plan.model.tokenizer
     yield f"\nThe first prompt ({printable(prompt.origin)}, {len(prompt.token_ids)} tokens):\n"

@@ -22,7 +22,7 @@ _BYTES_PER_ROW = 400
 
 
 @dataclass(frozen=True)
-class DiskPlan:
+class DiskEstimate:
     """The disk space that the remaining steps will add. All sizes are in bytes."""
 
     config: RunConfig
@@ -44,7 +44,9 @@ class DiskPlan:
     free: int
 
     @classmethod
-    def of(cls, plan: RunPlan, estimate: MemoryEstimate, folder: RunFolder, step: int, last_step: int) -> "DiskPlan":
+    def of(
+        cls, plan: RunPlan, estimate: MemoryEstimate, folder: RunFolder, step: int, last_step: int
+    ) -> "DiskEstimate":
         """Returns the estimate for training from `step` to `last_step`."""
         recipe = plan.recipe
         sampling = plan.recipe.sampling
@@ -108,9 +110,9 @@ class DiskPlan:
             "run.keep_weights=best": {"keep_weights": "best"},
             "run.keep_weights=best run.keep_checkpoints=1": {"keep_weights": "best", "keep_checkpoints": 1},
         }
-        plans = {name: replace(self, config=self.config.model_copy(update=change)) for name, change in options.items()}
+        others = {name: replace(self, config=self.config.model_copy(update=change)) for name, change in options.items()}
         remedies = [
-            f"{name} needs {other.needed / GIB:.1f} GiB" for name, other in plans.items() if other.needed < self.needed
+            f"{name} needs {other.needed / GIB:.1f} GiB" for name, other in others.items() if other.needed < self.needed
         ]
         raise InputError(
             f"The checkpoints need {self.needed / GIB:.1f} GiB, and the disk of {self.config.dir} has "

@@ -9,7 +9,7 @@ from llm_rl.distributed import interrupts
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.evaluation.in_training import begin_evaluations, find_backlog, work_off
 from llm_rl.learner.methods import choose_learner
-from llm_rl.planning.disk_estimate import DiskPlan
+from llm_rl.planning.disk_estimate import DiskEstimate
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_settings import fitted_recipe, refitted_recipe
 from llm_rl.planning.out_of_memory import explaining_out_of_memory
@@ -59,7 +59,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
         log.warning("%s has finished %d steps. Raise run.steps to train further.", folder.path, step)
         return
     footprint = MemoryEstimate.of(plan.recipe, plan.model, backend, ranks, plan.longest_rollout)
-    ranks.on_main(lambda: DiskPlan.of(plan, footprint, folder, step, last_step).check())
+    ranks.on_main(lambda: DiskEstimate.of(plan, footprint, folder, step, last_step).check())
     ranks.on_main(lambda: announce(changes, folder, plan, step, last_step))
 
     recipe = fitted_recipe(plan, backend, ranks)

@@ -50,7 +50,7 @@ def test_a_number_reads_as_it_was_typed(tmp_path_factory, numbers):
 
 
 @pytest.mark.parametrize("last", [",Total,8", ",Grand total:,8", "TOTAL,2,8", ",Average,4", ",Total (2 rows),8"])
-def test_a_row_of_totals_is_no_problem(tmp_path, last):
+def test_a_row_of_totals_is_dropped(tmp_path, last):
     (tmp_path / "a.csv").write_text(f"id,question,answer\n1,Total of 1 and 2?,3\nTotal,Add 2 and 3,5\n{last}\n")
     assert [answer for _, answer in pairs(from_source(tmp_path / "a.csv"))] == ["3", "5"]
 
@@ -68,6 +68,6 @@ def test_a_column_without_a_header_is_named_and_a_lost_backslash_is_not_trimmed(
     assert "without a header: number 2" in caplog.text
 
 
-def test_a_terse_problem_is_no_row_of_totals(tmp_path):
+def test_a_terse_problem_is_not_taken_for_totals(tmp_path):
     (tmp_path / "a.csv").write_text('question,answer\n"Mean 2,4,6",4\nSum 1..3,6\n"Total: 1,234.5",10\n')
     assert pairs(from_source(tmp_path / "a.csv")) == [("Mean 2,4,6", "4"), ("Sum 1..3", "6")]

@@ -16,12 +16,12 @@ from llm_rl.distributed.sharding import Sharding
 from llm_rl.errors import OutOfMemory
 from llm_rl.planning.memory_estimate import GIB, MemoryEstimate
 from llm_rl.planning.memory_settings import (
-    explaining_out_of_memory,
     fitted,
     fitted_recipe,
     host_shortage,
     refitted_recipe,
 )
+from llm_rl.planning.out_of_memory import explaining_out_of_memory
 from llm_rl.planning.run_plan import plan_run
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.scorers import choose_scorer

@@ -9,7 +9,7 @@ import pytest
 import llm_rl
 from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import write_recipe
-from llm_rl.planning.disk_estimate import DiskPlan
+from llm_rl.planning.disk_estimate import DiskEstimate
 from llm_rl.runs import checkpoints
 from tests import tiny
 from tests.run_folders import saved_steps
@@ -36,7 +36,7 @@ def test_the_best_step_is_always_there_and_the_estimate_covers_the_peak(recipe, 
         sizes.append(sum(file.stat().st_size for file in Path(recipe.run.dir).rglob("*.safetensors")))
         flush(path)
 
-    monkeypatch.setattr(DiskPlan, "check", lambda plan: plans.append(plan))
+    monkeypatch.setattr(DiskEstimate, "check", lambda plan: plans.append(plan))
     monkeypatch.setattr(checkpoints, "flush_to_disk", measuring)
     result = llm_rl.train(recipe, [*EVERY_STEP, *settings], rewards=best_at_3)
     assert (saved_steps(recipe), result.best_checkpoint.name) == (kept, "step-3")

@@ -108,7 +108,7 @@ def test_a_reward_that_never_returns_is_stopped(hang):
 
 
 @pytest.mark.parametrize("hang", ["awaits", "spins", "blocks", "is on another thread"])
-def test_so_is_one_off_the_main_thread(hang):
+def test_a_reward_that_never_returns_is_stopped_off_the_main_thread_too(hang):
     async def waits(completions):
         await asyncio.sleep(600 * ("4" in completions))
         return [float(text == "42") for text in completions]
@@ -120,7 +120,7 @@ def test_so_is_one_off_the_main_thread(hang):
     assert_it_never_pays(scored, "took over")
 
 
-def test_a_score_that_follows_from_the_interruption_is_not_believed():
+def test_a_reward_that_catches_its_timeout_still_fails():
     def gives_full_marks():
         try:
             spins()

@@ -49,7 +49,7 @@ def test_a_run_without_signal_warns_and_then_stops(recipe, warnings, reward, set
     assert warnings.text.count("has learned nothing") == 1
 
 
-def test_so_does_one_whose_signal_ends(recipe):
+def test_a_run_that_loses_its_signal_stops(recipe):
     def fades(completions, trainer_state):
         return [random.random() * (trainer_state.global_step < 2) for _ in completions]
 
