@@ -1,1 +1,4 @@
-"""Samplers: vLLM and an embedded decoder, behind one protocol."""
+"""Three samplers behind one protocol: an embedded decoder, vLLM in the training processes, and vLLM servers.
+
+A new sampler implements `protocol.Sampler`, tracks each request in an `OpenGroup`, and is started in `backends.py`.
+"""

@@ -1,4 +1,4 @@
-"""A Triton kernel for the attention of one new token a row. Import it only where `has_triton` holds.
+"""A Triton attention kernel for one new token in each row. Import it only if `has_triton` is true.
 
 Lengths are read from device memory, so a CUDA graph can replay it as the rows grow.
 """
@@ -53,12 +53,14 @@ def _attend(
 
 
 def attend_to_cache(query: Tensor, key: Tensor, value: Tensor, cache: Tensor, places: Tensor, layer: Layer) -> Tensor:
-    """Appends `key` and `value` to `cache`, which is [keys and values, slots, heads, head size], and attends.
+    """Appends `key` and `value` to `cache`, and returns the attention output: [rows, 1, query heads, head size].
 
-    A row of `places` is the new token's position, the prompt's length, its first slot, and the row's own first slot.
+    `cache` is [keys and values, slots, heads, head size]. Each row of `places` has four numbers: the new token's
+    position, the prompt's length, the prompt's first slot, and the first slot of the row's own tokens.
     """
     rows, heads, _, size = key.shape
-    group, output = query.shape[1] // heads, query.new_empty(rows, 1, query.shape[1], size)
+    group = query.shape[1] // heads
+    output = query.new_empty(rows, 1, query.shape[1], size)
     padded_group, padded_size = (max(16, triton.next_power_of_2(count)) for count in (group, size))
     block = min(128, max(16, _BLOCK_BYTES // (padded_size * cache.itemsize)))
     _attend[rows, heads](

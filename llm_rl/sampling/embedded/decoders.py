@@ -1,4 +1,4 @@
-"""Next-token logits for a shrinking set of rows. Each distinct prompt is computed once."""
+"""Decoders, which compute next-token logits for a batch of rows. Each distinct prompt is computed only once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,21 +13,27 @@ from llm_rl.policy.scorers import FastScorer, PlainScorer
 
 
 class Decoder(Protocol):
+    """Holds the KV cache of one batch. Each row is one episode, and rows are dropped as their episodes end."""
+
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_of_row: Tensor) -> Tensor:
-        """fp32 [rows, vocabulary]."""
+        """Starts row i from `prompts[prompt_of_row[i]]`. Returns the next token's logits: fp32 [rows, vocabulary]."""
 
     def keep(self, rows: Tensor) -> None:
-        """From now on, row i is the former row `rows[i]`."""
+        """Drops all rows but these. From now on, row i is the former row `rows[i]`."""
 
     def step(self, tokens: Tensor) -> Tensor:
-        """Appends one token a row."""
+        """Appends one token to each row, and returns the next token's logits."""
 
 
 def run_prompts(
     scorer: FastScorer, prompts: Sequence[Sequence[int]], store: Callable[[Tensor, Tensor, Layer], None]
 ) -> Tensor:
-    """Each prompt's logits. `store` gets every layer's keys and values, with the prompts end to end in one row."""
-    layout, tensor = Layout(), scorer.tensor
+    """Returns the logits of the token after each prompt.
+
+    `store` is called with every layer's keys and values, in which the prompts lie end to end in one row.
+    """
+    layout = Layout()
+    tensor = scorer.tensor
     last_rows = [layout.add(prompt)[-1] for prompt in prompts]
     packed = PackedAttention(layout.spans, scorer.model.device)
 
@@ -40,22 +46,24 @@ def run_prompts(
 
 
 class FastDecoder:
-    """A prompt's keys are kept once, and read once for all its rows. Each row's own keys are kept apart from them."""
+    """Caches each prompt once, and reads it once for all the rows that share it. Sampled tokens are cached by row."""
 
     def __init__(self, scorer: FastScorer, max_new_tokens: int) -> None:
-        self._scorer, self._max_new_tokens, self._filled = scorer, max_new_tokens, 0
+        self._scorer = scorer
+        self._max_new_tokens = max_new_tokens
+        self._filled = 0
         self._shared: dict[int, Tensor] = {}
-        """By layer: [keys and values, prompts, heads, columns, head size]. All prompts end at the last column."""
+        """The prompts' cache, by layer: [keys and values, prompts, heads, columns, head size], padded on the left."""
         self._own: dict[int, Tensor] = {}
-        """The same, by row."""
+        """The sampled tokens' cache, by layer: [keys and values, rows, heads, columns, head size]."""
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_of_row: Tensor) -> Tensor:
         self._lengths = lengths = self._scorer.tensor([len(prompt) for prompt in prompts])
         columns = torch.arange(-max(map(len, prompts)), 0, device=lengths.device)
-        # Columns before a short prompt repeat other rows of the layout; the bias hides them.
+        # A short prompt's padding holds other prompts' tokens, which the bias masks.
         sources = (lengths.cumsum(0)[:, None] + columns).clamp(min=0)
         self._bias = torch.where(columns >= -lengths[:, None], 0.0, -torch.inf)[:, None, None]
-        self._seat(prompt_of_row)
+        self._group_rows(prompt_of_row)
 
         def store(key: Tensor, value: Tensor, layer: Layer) -> None:
             _, heads, _, size = key.shape
@@ -69,38 +77,44 @@ class FastDecoder:
         for index, cache in self._own.items():
             cache[:, moved, :, : self._filled] = cache[:, rows[moved], :, : self._filled]
             self._own[index] = cache[:, : len(rows)]
-        self._seat(self._prompt_of_row[rows])
+        self._group_rows(self._prompt_of_row[rows])
 
     def step(self, tokens: Tensor) -> Tensor:
         positions = self._lengths[self._prompt_of_row] + self._filled
         self._filled += 1
         return self._scorer.logits(self._scorer.trunk(tokens[:, None], positions[:, None], self._attend)[:, 0])
 
-    def _seat(self, prompt_of_row: Tensor) -> None:
-        """Gives each row a seat in a table of prompts by rows. Empty seats repeat row 0, and are never read back."""
+    def _group_rows(self, prompt_of_row: Tensor) -> None:
+        """Lists each prompt's rows in a table. Short lists are padded with row 0, and those results are ignored."""
         is_its_prompt = F.one_hot(prompt_of_row, len(self._lengths))
-        self._prompt_of_row, self._seat_of_row = prompt_of_row, (is_its_prompt.cumsum(0) * is_its_prompt).sum(1) - 1
-        self._seated = prompt_of_row.new_zeros(len(self._lengths), int(self._seat_of_row.max()) + 1)
-        self._seated[prompt_of_row, self._seat_of_row] = torch.arange(len(prompt_of_row), device=prompt_of_row.device)
+        self._prompt_of_row = prompt_of_row
+        self._place_of_row = (is_its_prompt.cumsum(0) * is_its_prompt).sum(1) - 1
+        self._rows_of_prompt = prompt_of_row.new_zeros(len(self._lengths), int(self._place_of_row.max()) + 1)
+        rows = torch.arange(len(prompt_of_row), device=prompt_of_row.device)
+        self._rows_of_prompt[prompt_of_row, self._place_of_row] = rows
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        own, filled, (rows, heads, _, size) = self._own[layer.index], self._filled, key.shape
+        """Attends to each row's own tokens and to its prompt separately, then mixes the two by their softmax mass."""
+        own = self._own[layer.index]
+        filled = self._filled
+        rows, heads, _, size = key.shape
         own[0, :, :, filled - 1], own[1, :, :, filled - 1] = key[:, :, 0], value[:, :, 0]
         # Query heads that share a key head act as several queries of it, so the cache is read once.
         query = query.reshape(rows, heads, -1, size)
         reach = layer.window or filled + self._bias.shape[-1]
         output, weight = _partial_attention(query, own[:, :, :, max(0, filled - reach) : filled], None, layer)
         if reach > filled:
-            seen, seats = slice(filled - reach, None), (self._prompt_of_row, slice(None), self._seat_of_row)
-            queries = query[self._seated].transpose(1, 2).flatten(2, 3)
+            seen = slice(filled - reach, None)
+            places = (self._prompt_of_row, slice(None), self._place_of_row)
+            queries = query[self._rows_of_prompt].transpose(1, 2).flatten(2, 3)
             parts = _partial_attention(queries, self._shared[layer.index][..., seen, :], self._bias[..., seen], layer)
-            shared, shared_weight = (part.unflatten(2, (-1, query.shape[2]))[seats] for part in parts)
+            shared, shared_weight = (part.unflatten(2, (-1, query.shape[2]))[places] for part in parts)
             output = output.float().lerp_(shared.float(), (shared_weight - weight).sigmoid_()[..., None]).to(key.dtype)
         return output.reshape(rows, 1, -1, size)
 
 
 def _partial_attention(query: Tensor, cache: Tensor, bias: Tensor | None, layer: Layer) -> tuple[Tensor, Tensor]:
-    """Over some of the keys. It also gives the log of their total weight, by which such parts are joined."""
+    """Returns the attention output over these keys alone, and the logsumexp of their scores."""
     key, value = cache[0], cache[1]
     if query.is_cpu and layer.softcap is None:
         return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=layer.scale)
@@ -113,7 +127,7 @@ def _partial_attention(query: Tensor, cache: Tensor, bias: Tensor | None, layer:
 
 
 class PlainDecoder:
-    """Uses the model's own cache and logits. Prompts must be equally long: recurrent layers would read padding."""
+    """Uses the model's own cache and logits. Prompts must be equally long, or recurrent layers would read padding."""
 
     def __init__(self, scorer: PlainScorer) -> None:
         self._scorer = scorer

@@ -1,4 +1,4 @@
-"""The decoder for a GPU, where launching a step's several hundred kernels from Python takes longer than they run."""
+"""The decoder for a GPU, where launching a step's hundreds of kernels from Python takes longer than running them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,25 +12,28 @@ from llm_rl.policy.scorers import FastScorer
 from llm_rl.sampling.embedded.decode_attention import attend_to_cache
 from llm_rl.sampling.embedded.decoders import run_prompts
 
-# Below this many rows a step only waits for the weights, so a narrower graph would gain nothing.
+# Below this many rows, a step's time goes to reading the weights, so a graph for fewer rows would be no faster.
 _NARROWEST = 32
 
 
 class GraphDecoder:
-    """Replays a step as a CUDA graph, which reads the weights where they lie and ends with this object.
+    """Captures a decoding step as a CUDA graph, and replays it. The graph reads the model's weights in place.
 
-    The cache holds each prompt once, then `max_new_tokens` slots for each row, then one slot for idle rows to write.
-    Nothing in it moves when rows finish.
+    The cache holds each prompt once, then `max_new_tokens` slots for each row, then one slot for finished rows to
+    write to. Nothing in it moves when rows finish. The graph is freed with this object.
     """
 
     def __init__(self, scorer: FastScorer, max_new_tokens: int) -> None:
-        self._scorer, self._max_new_tokens = scorer, max_new_tokens
-        self._replays = scorer.model.device.type == "cuda" and _never_waits_for_the_host(scorer.model)
+        self._scorer = scorer
+        self._max_new_tokens = max_new_tokens
+        self._replays = scorer.model.device.type == "cuda" and _can_be_captured(scorer.model)
         self._cache: dict[int, Tensor] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def prefill(self, prompts: Sequence[Sequence[int]], prompt_of_row: Tensor) -> Tensor:
-        tensor, shared, self._rows = self._scorer.tensor, sum(map(len, prompts)), len(prompt_of_row)
+        tensor = self._scorer.tensor
+        shared = sum(map(len, prompts))
+        self._rows = len(prompt_of_row)
         idle_slot = shared + self._rows * self._max_new_tokens
 
         def store(key: Tensor, value: Tensor, layer: Layer) -> None:
@@ -42,7 +45,8 @@ class GraphDecoder:
         own_slots = tensor(range(shared, idle_slot, self._max_new_tokens))
         prompt_places = torch.stack([lengths, lengths, lengths.cumsum(0) - lengths], dim=1)
         self._places = torch.cat([prompt_places[prompt_of_row], own_slots[:, None]], dim=1)
-        self._idle_place, self._tokens = tensor([0, 0, 0, idle_slot]), torch.zeros_like(prompt_of_row)
+        self._idle_place = tensor([0, 0, 0, idle_slot])
+        self._tokens = torch.zeros_like(prompt_of_row)
         return logits[prompt_of_row]
 
     def keep(self, rows: Tensor) -> None:
@@ -50,7 +54,9 @@ class GraphDecoder:
         self._places[: self._rows] = self._places[rows]
         self._places[self._rows :] = self._idle_place
         if self._graph is None or max(self._rows, _NARROWEST) <= len(self._places) // 2:
-            self._graph, self._places, self._tokens = None, self._places[: self._rows], self._tokens[: self._rows]
+            self._graph = None  # the next step captures one for the rows that are left
+            self._places = self._places[: self._rows]
+            self._tokens = self._tokens[: self._rows]
 
     def step(self, tokens: Tensor) -> Tensor:
         self._tokens[: self._rows] = tokens
@@ -74,6 +80,6 @@ class GraphDecoder:
         return self._scorer.trunk(self._tokens[:, None], self._places[:, :1], attend)
 
 
-def _never_waits_for_the_host(model: Any) -> bool:
-    """Routing to experts, and rotary tables that grow with the position, read values back, which no graph can."""
+def _can_be_captured(model: Any) -> bool:
+    """A graph cannot copy values to the host, which expert routing and length-dependent rotary tables both do."""
     return not (any(hasattr(module, "experts") for module in model.modules()) or rotation_follows_length(model))

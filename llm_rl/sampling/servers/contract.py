@@ -1,4 +1,4 @@
-"""What a trainer and a server agree on."""
+"""The names, routes and status codes that a trainer and a server share, and the check that they match."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,14 @@ CLAIM_ROUTE, RELEASE_ROUTE = "/llm-rl/claim", "/llm-rl/release"
 MODEL_NAME = "policy"
 DEFAULT_PORT = 8000
 
-NOT_CLAIMED, HELD_BY_ANOTHER = 409, 423
+# HTTP status codes
+NOT_CLAIMED = 409
+HELD_BY_ANOTHER = 423
 
 
 @dataclass(frozen=True)
 class Offer:
-    """What a server was started for. It answers a claim with this."""
+    """The settings that a server was started with. It sends them to a trainer that claims it."""
 
     model: str
     revision: str | None
@@ -25,8 +27,13 @@ class Offer:
     transfer: str
     max_tokens: int
     workers: int
+    has_tokenizer: bool
+    """Whether the server can search for stop strings."""
 
     def shortfall(self, needed: "Offer") -> str | None:
+        """Returns why this server does not suit a run that has the `needed` settings, or None if it does."""
+        if needed.has_tokenizer and not self.has_tokenizer:
+            return "it was started without sampling.stop, so it cannot search for stop strings"
         if self.max_tokens < needed.max_tokens:
             return f"it takes {self.max_tokens} tokens, and the run needs {needed.max_tokens}"
         settings = {

@@ -1,4 +1,4 @@
-"""`llm-rl sampler`: the vLLM server that a recipe needs."""
+"""Starting the vLLM server that a recipe needs, for `llm-rl sampler`."""
 
 import ipaddress
 import json
@@ -19,6 +19,7 @@ from llm_rl.policy.description import ModelDescription, compute_dtype, room_for_
 from llm_rl.runs.origin import describe
 from llm_rl.sampling.servers import contract
 from llm_rl.sampling.vllm import settings as vllm_settings
+from llm_rl.sampling.vllm.environment import server_environment
 from llm_rl.sampling.vllm.startup import obstacle_to_vllm
 
 log = logging.getLogger(__name__)
@@ -27,36 +28,40 @@ _MIN_TOKEN_CHARACTERS = 16
 _VLLM_DEFAULT_SHARE = 0.92
 _LEAST_SHARE = 0.5
 _NCCL_BYTES = 1 << 30  # a communicator's own buffers
-_SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"  # always one API process, which the guard relies on
+# This entry point always starts one API process. The middleware relies on that, since it keeps the claim in memory.
+_SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
 
 
 def offer_for(recipe: Recipe, model: ModelDescription, dtype: torch.dtype, max_tokens: int) -> contract.Offer:
-    lora, sampling = recipe.model.lora, recipe.sampling
-    transfer, dtype_name = "files" if lora else sampling.transfer, str(dtype).removeprefix("torch.")
-    rank = lora.rank if lora else 0
-    revision = model.revisions.get(model.base)
-    return contract.Offer(model.base, revision, dtype_name, rank, transfer, max_tokens, sampling.tensor_parallel)
+    """Returns the settings that a server for this recipe has."""
+    lora = recipe.model.lora
+    return contract.Offer(
+        model=model.base,
+        revision=model.revisions.get(model.base),
+        dtype=str(dtype).removeprefix("torch."),
+        lora_rank=lora.rank if lora else 0,
+        transfer="files" if lora else recipe.sampling.transfer,
+        max_tokens=max_tokens,
+        workers=recipe.sampling.tensor_parallel,
+        has_tokenizer=bool(recipe.sampling.stop),
+    )
 
 
 def become_server(recipe: Recipe, host: str, port: int, revisions: Mapping[str, str] | None = None) -> NoReturn:
-    """Replaces this process, so that signals reach vLLM itself. `revisions` are the commits that a run is pinned to."""
+    """Replaces this process with a vLLM server, so that signals reach vLLM itself.
+
+    `revisions` has the commits that a run has pinned its hub models to.
+    """
     _check_address(host, port)
-    model, ranks = describe(recipe.model.name, revisions), Ranks(default_device())
-    environment = dict(os.environ)  # before the settings for an engine inside this process are added
+    model = describe(recipe.model.name, revisions)
+    ranks = Ranks(default_device())
+    environment = server_environment(os.environ)  # before the next line sets variables for an in-process engine
     if obstacle := obstacle_to_vllm(recipe.model, model, ranks):
         raise InputError(f"{obstacle}.")
     vllm_settings.check_tensor_parallel(recipe, model)
     dtype = compute_dtype(recipe.model, ranks.device)
     offer = offer_for(recipe, model, dtype, room_for_prompt(recipe, model) + recipe.sampling.max_new_tokens)
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment = defaults | environment | {
-        contract.OFFER_VARIABLE: json.dumps(asdict(offer)),
-        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that change weights
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "VLLM_API_KEY": "",  # the guard asks for the token
-        "VLLM_HOST_IP": "127.0.0.1",  # for its workers' own sockets
-        "GLOO_SOCKET_IFNAME": "lo",
-    }  # fmt: skip
+    environment[contract.OFFER_VARIABLE] = json.dumps(asdict(offer))
     arguments = _server_arguments(recipe, model, ranks, offer) | {"host": host, "port": port}
     flags = [_flag(key.replace("_", "-"), value) for key, value in arguments.items()]
     log.info("Starting vLLM for %s on %s, port %d.", model.base, host, port)
@@ -73,6 +78,7 @@ def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, off
     arguments = vllm_settings.engine_arguments(recipe, model, dtype, offer.max_tokens) | {
         "served_model_name": contract.MODEL_NAME,
         "middleware": "llm_rl.sampling.servers.middleware.Guard",
+        "skip_tokenizer_init": not offer.has_tokenizer,  # with one, a server decodes every token, which takes time
         "scheduling_policy": "priority",
         "disable_uvicorn_access_log": True,
     }
@@ -88,7 +94,10 @@ def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, off
 
 
 def gpu_share(offer: contract.Offer, model: ModelDescription, memory_bytes: int) -> float:
-    """All of a server's GPU but the room to receive new weights, which vLLM does not count when it sizes its cache."""
+    """Returns the share of a server's GPU that vLLM may take.
+
+    It leaves room to receive new weights, which vLLM does not count when it sizes its KV cache.
+    """
     headroom = 0
     if not offer.lora_rank:
         # A tensor arrives whole, may wait for the rest of its layer, and is then copied into a new one.
@@ -98,6 +107,7 @@ def gpu_share(offer: contract.Offer, model: ModelDescription, memory_bytes: int)
 
 
 def _check_address(host: str, port: int) -> None:
+    """Raises `InputError` if the address cannot be used, or if other machines could reach it without a token."""
     try:
         family, *_ = (found := socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
         is_loopback = all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

@@ -22,12 +22,16 @@ _LONGEST_COMPLETION_SECONDS = 24 * 3600
 
 
 class ServerDown(Exception):
-    """It is not there, does not answer, or has restarted."""
+    """The server is not there, does not answer, or has restarted."""
 
 
 class Link:
+    """A server must be claimed, and then be sent weights, before it samples. A failure undoes both."""
+
     def __init__(self, url: str, session: str, patience: float) -> None:
-        self.url, self._patience = url, patience
+        """`session` names this attempt of the run. `patience` is how many seconds the server may take to answer."""
+        self.url = url
+        self._patience = patience
         self._headers = {contract.SESSION_HEADER: session}
         if token := os.environ.get(contract.TOKEN_VARIABLE):
             self._headers["authorization"] = f"Bearer {token}"
@@ -35,30 +39,38 @@ class Link:
         self._watcher: asyncio.Task[None] | None = None
         self._requests: set[asyncio.Task[Any]] = set()
         self.offer: contract.Offer | None = None
-        """Set for as long as the claim holds."""
+        """What the server was started for. None unless this run has claimed it."""
         self.weights: tuple[int, str] | None = None
-        """The version that it samples from, and the name under which to ask for it."""
+        """The version of the weights that the server samples from, and the model name that selects them."""
         self.problem = "it was not asked"
-        self.sampling, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
+        """Why the server is not claimed, for messages."""
+        self.in_flight = 0
+        """How many completion calls the server is working on."""
+        self._idle_seconds = 0.0
+        self._counted_until = time.perf_counter()
 
     async def claim(self, needed: contract.Offer) -> None:
+        """Reserves the server for this run. Raises `InputError` if it does not offer what is `needed`."""
         if not self._http:
-            # vLLM closes a connection after 5 idle seconds, so ours must be given up first.
+            # vLLM closes a connection after 5 idle seconds, so ours must close sooner.
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
             self._http = aiohttp.ClientSession(headers=self._headers, connector=connector)
         answer = await self.call(contract.CLAIM_ROUTE, seconds=min(_CLAIM_SECONDS, self._patience))
         if not isinstance(answer, dict) or answer.keys() != {field.name for field in fields(contract.Offer)}:
-            raise self._foreign(200)
+            raise self._not_our_server(200)
         offer = contract.Offer(**answer)
         if shortfall := offer.shortfall(needed):
             raise InputError(f"The server {self.url} does not suit this run: {shortfall}. Start it with this recipe.")
         self.offer = offer
-        # Whatever it is doing was asked for by an earlier attempt.
+        # Any request that the server is working on comes from an earlier attempt.
         await self.call("/pause?mode=abort")
         self._watcher = asyncio.create_task(self._watch())
 
     async def call(self, route: str, body: Any = None, method: str = "POST", seconds: float | None = None) -> Any:
-        """By default it may take `run.patience_seconds`. Any failure but a refusal ends the claim."""
+        """Returns the server's answer, which may take `seconds`, or by default `run.patience_seconds`.
+
+        Raises `TrainingError` if the server refuses the call. Any other failure ends the claim and raises `ServerDown`.
+        """
         request = asyncio.create_task(self._request(method, route, body, seconds or self._patience))
         self._requests.add(request)
         try:
@@ -74,37 +86,45 @@ class Link:
             request.cancel()
 
     async def ask_workers(self, method: str, *arguments: str) -> list[Any]:
+        """Calls a method of `WorkerExtension` on each of the server's workers, and returns their answers."""
         return (await self.call("/collective_rpc", {"method": method, "args": arguments}))["results"]
 
     async def complete(self, body: dict[str, Any]) -> list[dict[str, Any]]:
-        """It may take long: `_watch` tells a slow server from a dead one."""
+        """Returns the choices of a completion. It may take hours, so `_watch` tells a slow server from a dead one."""
         self._count_idle_time()
-        self.sampling += 1
+        self.in_flight += 1
         try:
-            choices = (await self.call("/v1/completions", body, seconds=_LONGEST_COMPLETION_SECONDS))["choices"]
+            return (await self.call("/v1/completions", body, seconds=_LONGEST_COMPLETION_SECONDS))["choices"]
         finally:
             self._count_idle_time()
-            self.sampling -= 1
-        if any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
-            raise ServerDown(self.give_up("it abandoned a request"))
-        return choices
+            self.in_flight -= 1
+
+    async def abort_completions(self) -> None:
+        """Makes every `complete` in flight return at once, with the tokens drawn so far."""
+        await self.call("/pause?mode=abort&clear_cache=false")
+        await self.call("/resume")
 
     def give_up(self, problem: str) -> str:
+        """Ends the claim, cancels every call in flight, and returns `problem`."""
         if self.offer:
             log.warning("The server %s is down (%s). It will be asked again at the next sync.", self.url, problem)
-        self.offer, self.weights, self.problem = None, None, problem
+        self.offer = self.weights = None
+        self.problem = problem
         for task in (*self._requests, self._watcher):
             if task and task is not asyncio.current_task():
                 task.cancel()
         return problem
 
-    def take_idle_time(self) -> float:
+    def take_idle_seconds(self) -> float:
+        """Returns how long the server has had nothing to sample since the last call."""
         self._count_idle_time()
-        idle, self._idle = self._idle, 0.0
-        return idle
+        seconds = self._idle_seconds
+        self._idle_seconds = 0.0
+        return seconds
 
     async def close(self) -> None:
-        self.offer = None
+        """Releases the server for other runs."""
+        self.offer = None  # so `give_up` does not warn
         self.give_up("the run has ended")
         if self._http:
             with suppress(ServerDown, TrainingError):
@@ -128,17 +148,17 @@ class Link:
         if route != contract.CLAIM_ROUTE:
             raise TrainingError(f"The server {self.url} refused {route}: {reason}")
         if status == 401:
-            raise InputError(f"The server {self.url} wants another token. Set {contract.TOKEN_VARIABLE} as it has it.")
-        raise self._foreign(status)
+            raise InputError(f"The server {self.url} wants another token. Set {contract.TOKEN_VARIABLE} to match.")
+        raise self._not_our_server(status)
 
-    def _foreign(self, status: int) -> InputError:
+    def _not_our_server(self, status: int) -> InputError:
         return InputError(
             f"{self.url} was not started by `llm-rl sampler` of this release (status {status}). "
             "Correct sampling.servers, or start the server again."
         )
 
     async def _watch(self) -> None:
-        """This route is answered by the engine itself. Asking also keeps the claim alive."""
+        """Notices a hung engine, by polling a route that the engine itself answers. This also renews the claim."""
         try:
             while True:
                 await asyncio.sleep(_CHECK_SECONDS)
@@ -148,5 +168,6 @@ class Link:
 
     def _count_idle_time(self) -> None:
         now = time.perf_counter()
-        self._idle += 0 if self.sampling else now - self._idle_since
-        self._idle_since = now
+        if not self.in_flight:
+            self._idle_seconds += now - self._counted_until
+        self._counted_until = now

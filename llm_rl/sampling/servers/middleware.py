@@ -1,4 +1,4 @@
-"""ASGI middleware around all of a vLLM server. vLLM's own key leaves the routes that change weights open."""
+"""ASGI middleware that protects every route of a server. vLLM's own API key misses those that change weights."""
 
 import hmac
 import json
@@ -8,19 +8,24 @@ from typing import Any
 
 from llm_rl.sampling.servers import contract
 
-_LEASE_SECONDS = 30
+_LEASE_SECONDS = 30  # a claim lapses after this long a silence
+_UNCLAIMED_ROUTES = ("/health", "/metrics")  # these need the token, but no claim
 
 
 class Guard:
-    """Asks for the token, and lets only the trainer that has claimed the server use it.
+    """Checks the token, and lets only the trainer that has claimed the server use it.
 
     A restarted server has no claim, so it refuses to sample until the trainer has noticed and sent its weights.
     """
 
     def __init__(self, app: Any) -> None:
-        self._app, self._token = app, os.environ.get(contract.TOKEN_VARIABLE, "")
+        self._app = app
+        self._token = os.environ.get(contract.TOKEN_VARIABLE, "")
         self._offer = json.loads(os.environ[contract.OFFER_VARIABLE])
-        self._session, self._in_flight, self._last_heard = b"", 0, 0.0
+        self._session = b""
+        """The session of the trainer that holds the claim, or empty."""
+        self._in_flight = 0
+        self._last_heard = 0.0
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
@@ -37,30 +42,32 @@ class Guard:
             }
             await send(start)
             return await send({"type": "http.response.body", "body": json.dumps(body).encode()})
-        owners = scope["path"] not in ("/health", "/metrics")
-        self._in_flight += owners
+        if scope["path"] in _UNCLAIMED_ROUTES:
+            return await self._app(scope, receive, send)
+        self._in_flight += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self._in_flight -= owners
-            self._last_heard = time.monotonic() if owners else self._last_heard
+            self._in_flight -= 1
+            self._last_heard = time.monotonic()
 
     def _own_answer(self, path: str, headers: dict[bytes, bytes]) -> tuple[int, Any] | None:
-        if self._token and not hmac.compare_digest(
-            headers.get(b"authorization", b""), f"Bearer {self._token}".encode()
-        ):
+        """Returns the status and body to answer with, or None to pass the request on to vLLM."""
+        authorization = headers.get(b"authorization", b"")
+        if self._token and not hmac.compare_digest(authorization, f"Bearer {self._token}".encode()):
             return 401, {"error": f"the token is missing or wrong; set {contract.TOKEN_VARIABLE} as the server has it"}
         if b"origin" in headers:  # a page in the user's browser can reach loopback too
             return 403, {"error": "browsers may not use this server"}
-        if path in ("/health", "/metrics"):
+        if path in _UNCLAIMED_ROUTES:
             return None
         session = headers.get(contract.SESSION_HEADER.encode(), b"")
         if path == contract.CLAIM_ROUTE and session:
             in_use = self._session and (self._in_flight or time.monotonic() - self._last_heard < _LEASE_SECONDS)
-            # A session is RUN/ATTEMPT. The run's own lock ensures that an earlier attempt is over.
+            # A session is RUN/ATTEMPT. A new attempt may take over: the run folder's lock shows that the last is over.
             if in_use and session.partition(b"/")[0] != self._session.partition(b"/")[0]:
                 return contract.HELD_BY_ANOTHER, {"error": "another run is using it; start a server for each run"}
-            self._session, self._last_heard = session, time.monotonic()
+            self._session = session
+            self._last_heard = time.monotonic()
             return 200, self._offer
         if not session or session != self._session:
             return contract.NOT_CLAIMED, {"error": "it does not hold this run's weights"}

@@ -1,4 +1,4 @@
-"""Getting full weights to servers with vLLM's NCCL transfer engine. The main rank and all servers form one group."""
+"""Sending full weights to servers with vLLM's NCCL transfer engine. The main rank and all servers form one group."""
 
 import asyncio
 import ipaddress
@@ -20,7 +20,7 @@ from llm_rl.sampling.servers.transfers import pause, resume
 
 
 def rendezvous(urls: Sequence[str]) -> tuple[str, int]:
-    """A free port on an address of this machine that all these servers can reach."""
+    """Returns an address of this machine that all these servers can reach, and a free port on it."""
     addresses = []
     for url in urls:
         with socket.socket(type=socket.SOCK_DGRAM) as route:
@@ -32,7 +32,7 @@ def rendezvous(urls: Sequence[str]) -> tuple[str, int]:
 
 
 class ServerGroup:
-    """vLLM's `VLLMWeightSyncClient` for several servers: its engine calls these, and each goes to all at once."""
+    """Implements vLLM's `VLLMWeightSyncClient` for several servers, by sending each call to all of them at once."""
 
     def __init__(self, pool: ServerPool, abort: Callable[[], None]) -> None:
         """`abort` is called if a server fails while the trainer may be waiting for it in a broadcast."""
@@ -74,6 +74,8 @@ class ServerGroup:
 
 
 class NcclTransfer:
+    """Broadcasts the full weights to the paused servers. It forms a new NCCL group whenever the servers change."""
+
     def __init__(self, pool: ServerPool, model: Any) -> None:
         self._pool = pool
         self._model = model
@@ -87,7 +89,7 @@ class NcclTransfer:
         if not (links := self._pool.claimed):
             return
         try:
-            # No signal may end it from here on: a server cannot leave an update that has started.
+            # From here on no signal may interrupt, because a server cannot abandon a transfer that has started.
             if links != self._members or not all(link.weights for link in links):  # one has left, come or restarted
                 self._form_group()
             self._outgoing.pending = weights
@@ -95,7 +97,7 @@ class NcclTransfer:
         except Exception as error:
             self.close()
             if isinstance(error, ServerDown) or links != self._pool.claimed:
-                # The others may hold a part of the new weights, so none may sample until it has been sent all.
+                # The others may hold a part of the new weights, so none may sample until it has all of them.
                 self._pool.start_on_each(self._pool.claimed, self._give_up).result()
                 return
             raise TrainingError(

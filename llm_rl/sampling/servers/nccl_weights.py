@@ -13,7 +13,7 @@ from llm_rl.policy.tensor_files import NamedTensors
 
 
 class OutgoingWeights:
-    """The engine keeps one source for all transfers, and must know every name and shape before the first tensor."""
+    """vLLM's engine reuses one source for all transfers, and needs every name and shape before the first tensor."""
 
     def __init__(self, model: Any, device: torch.device, with_output_layer: bool) -> None:
         self._model = model
@@ -23,7 +23,7 @@ class OutgoingWeights:
         """Set it to `Policy.weights()` before each transfer."""
 
     def source(self) -> Any:
-        """A vLLM `WeightSource`."""
+        """Returns a vLLM `WeightSource` that yields the `pending` weights."""
         from vllm.distributed.weight_transfer import ParamMeta, WeightSource
 
         def metadata(_: Any) -> list[Any]:
@@ -42,7 +42,7 @@ class OutgoingWeights:
         return type("PolicySource", (WeightSource,), members)()
 
     def _outline(self) -> Iterator[tuple[str, Tensor]]:
-        """The same stream without values, so that nothing has to be gathered for it."""
+        """Returns the weights as empty meta tensors, for which no shards have to be gathered."""
         return self._as_served(
             (name, torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta"))
             for name, tensor in self._model.state_dict(keep_vars=True).items()

@@ -1,4 +1,4 @@
-"""All of a run's servers, driven from an event loop in a thread of its own, so that they work during the update."""
+"""The pool of a run's servers."""
 
 import asyncio
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llm_rl.config.schema import Recipe
 from llm_rl.distributed import interrupts
@@ -20,12 +20,14 @@ from llm_rl.sampling.servers.link import Link, ServerDown
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 class ServerPool:
+    """Talks to the servers from an event loop in a thread of its own, so that sampling goes on during the update."""
+
     def __init__(self, recipe: Recipe, needed: contract.Offer) -> None:
-        self._needed, self._patience, self._has_met = needed, recipe.run.patience_seconds, False
+        self._needed = needed
+        self._patience = recipe.run.patience_seconds
+        self._has_reached_all = False
         run = hashlib.sha256(bytes(Path(recipe.run.dir).resolve())).hexdigest()[:16]
         self.attempt = secrets.token_hex(4)
         urls = recipe.sampling.servers or [f"http://127.0.0.1:{contract.DEFAULT_PORT}"]
@@ -36,21 +38,25 @@ class ServerPool:
 
     @property
     def claimed(self) -> list[Link]:
+        """The servers that are reserved for this run."""
         return [link for link in self.links if link.offer]
 
     @property
     def serving(self) -> list[Link]:
+        """The servers that have this run's weights."""
         return [link for link in self.links if link.weights]
 
     @property
     def problems(self) -> str:
+        """Why each unclaimed server is unavailable, for a message."""
         return "; ".join(f"{link.url}: {link.problem}" for link in self.links if not link.offer)
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs `work` on the pool's event loop, and returns at once."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def start_on_each(self, links: list[Link], work: Callable[[Link], Awaitable[Any]]) -> Future[Any]:
-        """A server that goes down meanwhile is left behind."""
+        """Starts `work` on all these servers at once. If one goes down, the others carry on."""
 
         async def on_one(link: Link) -> None:
             with suppress(ServerDown):
@@ -62,16 +68,21 @@ class ServerPool:
         return self.start(on_all())
 
     def on_each(self, links: list[Link], work: Callable[[Link], Awaitable[Any]]) -> None:
+        """As `start_on_each`, but waits for the work. A signal ends the wait."""
         with interrupts.abandonable():
             self.start_on_each(links, work).result()
 
-    def gather_servers(self) -> None:
-        """At first every server must answer, since one that does not may be a typing error. Later, one is enough."""
-        started, announced = time.monotonic(), False
+    def claim_servers(self) -> None:
+        """Claims every server that answers, and waits up to `run.patience_seconds` for enough of them.
+
+        The first time, all must answer, since a silent address may be a typing error. After that, one is enough.
+        """
+        started = time.monotonic()
+        announced = False
         while True:
             self.on_each([link for link in self.links if not link.offer], self._claim)
-            if len(self.claimed) >= (1 if self._has_met else len(self.links)):
-                self._has_met = True
+            if len(self.claimed) >= (1 if self._has_reached_all else len(self.links)):
+                self._has_reached_all = True
                 return
             if time.monotonic() - started > self._patience:
                 raise TrainingError(
@@ -88,9 +99,9 @@ class ServerPool:
         try:
             await link.claim(self._needed)
         except InputError as error:
-            if not self._has_met:
+            if not self._has_reached_all:
                 raise
-            link.give_up(str(error))  # one that came back wrongly must not end a run that has others
+            link.give_up(str(error))  # a server restarted with wrong settings must not end a run that has others
 
     def close(self) -> None:
         async def close() -> None:

@@ -1,4 +1,7 @@
-"""Getting weights to servers through the run's folder."""
+"""Sending weights to servers as files in the run's folder.
+
+vLLM's own transfer engines all need GPUs and carry no LoRA adapter. `nccl.py` uses one where it can.
+"""
 
 import shutil
 from collections import deque
@@ -16,29 +19,36 @@ from llm_rl.sampling.vllm.worker_extension import check_adapter, check_loaded
 
 
 class Transfer(Protocol):
+    """A way to send weights to the servers."""
+
     def send(self, weights: NamedTensors, version: int) -> None:
-        """Afterwards, each claimed server either samples from these weights or has been given up."""
+        """Sends the weights to every claimed server. A server that goes down meanwhile loses its claim."""
 
     def close(self) -> None: ...
 
 
 async def pause(link: Link) -> None:
-    """Requests in flight wait, and lose their cached keys. They go on under the new weights."""
+    """Holds the requests in flight and clears their KV cache, so that they can go on under new weights."""
     await link.call("/pause?mode=keep&clear_cache=true")
 
 
 async def resume(link: Link, version: int, name: str = contract.MODEL_NAME) -> None:
+    """Lets the server sample again, from the weights of `version`, which it serves under `name`."""
     await link.call("/resume")
     if link.offer:
         link.weights = version, name
 
 
 class FileTransfer:
+    """Writes the full weights, which each server loads while it is paused."""
+
     def __init__(self, pool: ServerPool, model: Any, folder: Path) -> None:
-        self._pool, self._model, self._folder = pool, model, folder
+        self._pool = pool
+        self._model = model
+        self._folder = folder
 
     def send(self, weights: NamedTensors, version: int) -> None:
-        # A new name each time, because a network file system may remember what an old one held.
+        # Each version gets a new folder, because a network file system may have cached the files of an old one.
         folder = self._folder / f"{self._pool.attempt}-{version}"
 
         async def load(link: Link) -> None:
@@ -59,16 +69,21 @@ class FileTransfer:
 
 
 class AdapterTransfer:
-    """Each version is an adapter of its own, with its own prefix cache, so the servers never pause."""
+    """Writes each version as a new LoRA adapter. Each has its own prefix cache, so the servers never pause."""
 
     def __init__(self, pool: ServerPool, settings: Any, folder: Path, max_staleness: int) -> None:
-        self._pool, self._settings, self._folder, self._max_staleness = pool, settings, folder, max_staleness
+        self._pool = pool
+        self._settings = settings
+        self._folder = folder
+        self._max_staleness = max_staleness
         self._in_use: deque[tuple[int, Path]] = deque()
+        """The version and folder of each adapter that a request in flight may still use."""
         self._sent = 0
 
     def send(self, weights: NamedTensors, version: int) -> None:
         self._sent += 1
-        weights, folder = list(weights), self._folder / f"{self._pool.attempt}-{self._sent}"
+        weights = list(weights)
+        folder = self._folder / f"{self._pool.attempt}-{self._sent}"
         with writing_to(folder):
             write_adapter(self._settings, weights, folder)
         self._in_use.append((version, folder))

@@ -1,8 +1,6 @@
 """Starting and stopping a vLLM engine that shares its process with the trainer."""
 
 import importlib.util
-import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,17 +12,19 @@ from llm_rl.distributed.ranks import Ranks
 from llm_rl.errors import InputError, briefly
 from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.model import Policy
+from llm_rl.sampling.vllm.environment import prepare_environment
 from llm_rl.sampling.vllm.settings import concurrent_sequences, cpu_arguments, engine_arguments, gpu_arguments
 from llm_rl.sampling.vllm.worker_extension import WAY_OUT
 
 
 def obstacle_to_vllm(config: ModelConfig, model: ModelDescription, ranks: Ranks) -> str | None:
-    """Why vLLM cannot sample for this run, where that is known before it starts."""
-    is_elsewhere = bool(ranks.assumed_memory)
-    return (None if is_elsewhere else _obstacle_here(ranks.device.type)) or _obstacle_in_model(config, model, ranks)
+    """Returns why vLLM cannot sample for this run, or None if no reason is known before it starts."""
+    # An estimate for another machine does not depend on what is installed on this one.
+    obstacle = None if ranks.assumed_memory else _obstacle_in_installation(ranks.device.type)
+    return obstacle or _obstacle_in_model(config, model, ranks)
 
 
-def _obstacle_here(device: str) -> str | None:
+def _obstacle_in_installation(device: str) -> str | None:
     if importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed (it is llm-rl's vllm extra)"
     prepare_environment()
@@ -50,12 +50,15 @@ def _obstacle_in_model(config: ModelConfig, model: ModelDescription, ranks: Rank
 
 
 def needs_sleep(policy: Policy) -> bool:
-    """Only to make room for a policy on its GPU. vLLM allows a process one engine that can sleep at a time."""
+    """Returns whether the engine must free its GPU for the policy's update.
+
+    Sleep stays off otherwise, because vLLM lets a process have only one engine that can sleep.
+    """
     return policy.model.device.type == "cuda"
 
 
 def sleeping_bytes() -> int:
-    """The size of the pool that vLLM unmaps when it sleeps."""
+    """Returns the size of the memory pool that vLLM unmaps when it sleeps."""
     from vllm.device_allocator.cumem import CuMemAllocator
 
     return CuMemAllocator.get_instance().get_current_usage()
@@ -63,10 +66,11 @@ def sleeping_bytes() -> int:
 
 @contextmanager
 def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout: int) -> Iterator[Any]:
+    """Yields a `vllm.LLM`, and shuts it down afterwards. Raises `InputError` if vLLM refuses to start."""
     prepare_environment()
     import vllm.distributed
 
-    with _shielded(type(policy.model.base_model)):
+    with _protecting_class(type(policy.model.base_model)):
         try:
             try:
                 llm = vllm.LLM(**_arguments(vllm, policy, recipe, ranks, longest_rollout))
@@ -92,21 +96,14 @@ def running_engine(policy: Policy, recipe: Recipe, ranks: Ranks, longest_rollout
                 vllm.distributed.cleanup_dist_env_and_memory()
 
 
-def prepare_environment() -> None:
-    """Must run before vLLM is imported."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    # vLLM looks at every attribute of every module, this deprecated one included.
-    warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated", FutureWarning, "vllm")
-
-
 @contextmanager
-def _shielded(trunk_class: Any) -> Iterator[None]:
-    """vLLM runs some models through transformers, and then rewrites the class that the trainer's model has too."""
+def _protecting_class(trunk_class: Any) -> Iterator[None]:
+    """Keeps the trainer's model working while vLLM runs, and restores its class afterwards.
+
+    vLLM runs some models through transformers, and then rewrites the model's class, which the trainer shares.
+    """
     bases, attributes = trunk_class.__bases__, dict(vars(trunk_class))
-    trunk_class.do_not_compile = True  # what the rewritten __call__ asks; vLLM's own instance overrides it
+    trunk_class.do_not_compile = True  # the rewritten __call__ reads this; vLLM's own instance overrides it
     try:
         yield
     finally:

@@ -1,6 +1,8 @@
-"""What runs inside a vLLM worker, in the trainer's process or a server's: taking weights, and proving it.
+"""Code that runs inside a vLLM worker, in the trainer's process or a server's, to load weights and verify the load.
 
-vLLM only warns of a weight that it did not get, and accepts an adapter whose names match none of its layers.
+vLLM only warns about a weight that it did not get, and it accepts an adapter whose names match none of its layers.
+Its public weight transfer cannot replace this module: release 0.32 has no back end that runs without GPUs or inside
+one process, and none reports a missed weight.
 """
 
 import logging
@@ -26,11 +28,11 @@ class WorkerExtension:
     reload_weights: Any
 
     def llm_rl_has_output_layer(self) -> dict[str, bool]:
-        """A tied output layer must be sent where vLLM keeps one of its own, and must not be where it has none."""
+        """Returns whether vLLM keeps its own output layer. A tied one must be sent if so, and must not be otherwise."""
         return {"has": hasattr(self.get_model(), "lm_head")}
 
     def llm_rl_load(self, weights: NamedTensors) -> str | None:
-        """Gives the reason if not all of the model now has these weights."""
+        """Loads the weights. Returns what went wrong, or None if the whole model now has them."""
         wants_output_layer = self.llm_rl_has_output_layer()["has"]
         # vLLM may hold on to a tensor until the rest of its layer has come.
         pending = ((name, tensor.clone()) for name, tensor in weights if wants_output_layer or name != "lm_head.weight")
@@ -44,12 +46,13 @@ class WorkerExtension:
         return f"vLLM did not take all weights ({missed[-1][:200]})" if missed else None
 
     def llm_rl_load_files(self, folder: str) -> str | None:
+        """As `llm_rl_load`, from the safetensors files in `folder`."""
         if not (files := tensor_files(Path(folder), "model")):
             return f"The server cannot see {folder}: it must share run.dir with the trainer"
         return self.llm_rl_load(pair for file in files for pair in load_file(file).items())
 
     def llm_rl_adapter_entries(self) -> dict[str, int]:
-        """The non-zero values of each matrix in the fullest adapter slot."""
+        """Returns how many non-zero values the LoRA matrices "A" and "B" have, in the adapter slot with the most."""
         entries = {}
         for matrix in ("A", "B"):
             stacks = [getattr(module, f"lora_{matrix.lower()}_stacked", ()) for module in self.get_model().modules()]
@@ -59,14 +62,14 @@ class WorkerExtension:
         return entries
 
 
-def check_loaded(objections: Sequence[str | None]) -> None:
-    """Takes each worker's answer to a load."""
-    for objection in filter(None, objections):
-        raise TrainingError(f"{objection}. {WAY_OUT}")
+def check_loaded(problems: Sequence[str | None]) -> None:
+    """Takes each worker's answer to `llm_rl_load`, and raises `TrainingError` if any reports a problem."""
+    for problem in filter(None, problems):
+        raise TrainingError(f"{problem}. {WAY_OUT}")
 
 
 def check_adapter(weights: Sequence[tuple[str, Tensor]], entries: Sequence[dict[str, int]]) -> None:
-    """Takes each worker's `llm_rl_adapter_entries`."""
+    """Takes each worker's `llm_rl_adapter_entries`, and raises `TrainingError` if part of the adapter is missing."""
     for matrix in ("A", "B"):
         sent = sum(int(tensor.count_nonzero()) for name, tensor in weights if f".lora_{matrix}." in name)
         if (held := sum(worker[matrix] for worker in entries)) < sent:
@@ -77,8 +80,10 @@ def check_adapter(weights: Sequence[tuple[str, Tensor]], entries: Sequence[dict[
 
 @contextmanager
 def _loader_warnings() -> Iterator[list[logging.LogRecord]]:
+    """Yields a list that collects the warnings of vLLM's weight loaders."""
     loggers = [logging.getLogger(name) for name in ("vllm.model_executor.model_loader", "vllm.v1.worker")]
-    handler, levels = BufferingHandler(capacity=1 << 20), [logger.level for logger in loggers]
+    handler = BufferingHandler(capacity=1 << 20)
+    levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)
         logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
