@@ -22,7 +22,7 @@ from llm_rl.planning.run_plan import plan_run
 from llm_rl.policy.description import compute_dtype
 from llm_rl.records import Row
 from llm_rl.sampling.vllm import settings as vllm_settings
-from llm_rl.sampling.vllm import startup as vllm_engine
+from llm_rl.sampling.vllm.environment import prepare_environment
 
 MODEL, PROBLEMS, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 200, 256
 
@@ -44,7 +44,7 @@ def generate(data: str) -> Row:
     if ranks.device.type == "cpu":  # without these it is slower
         arguments |= vllm_settings.cpu_arguments(recipe, plan.model, ranks, plan.longest_rollout) | {"max_num_seqs": 64}
     started = time.perf_counter()
-    vllm_engine.prepare_environment()
+    prepare_environment()
     import vllm
 
     engine = vllm.LLM(MODEL, dtype=compute_dtype(recipe.model, ranks.device), **arguments)

@@ -26,7 +26,7 @@ from llm_rl.policy.description import compute_dtype, describe_model
 from llm_rl.policy.model import load_policy
 from llm_rl.records import Group, rollouts_of
 from llm_rl.sampling.vllm import settings as vllm_settings
-from llm_rl.sampling.vllm import startup as vllm_engine
+from llm_rl.sampling.vllm.environment import prepare_environment
 
 _GRADIENT_STRIDE = 101
 
@@ -145,7 +145,7 @@ def train_trl_on_prompts(plan: RunPlan, steps: int, micro_batch: int, weights: s
 
 def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
     """TRL cannot pass them on, and without them vLLM is slower on a CPU and takes more memory."""
-    vllm_engine.prepare_environment()
+    prepare_environment()
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     from trl.generation import vllm_generation
 

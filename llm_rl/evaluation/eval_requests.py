@@ -15,8 +15,9 @@ def evaluation_requests(prompts: Sequence[Prompt], recipe: Recipe, top_p: float 
     """The seeds are the same at every step, so that two scores differ by the weights and not by the draw."""
     config, max_new_tokens, seed = recipe.evaluation, recipe.sampling.max_new_tokens, recipe.run.seed
     settings = config.samples, max_new_tokens, config.temperature
+    stop = tuple(recipe.sampling.stop)
     return [
-        Request(prompt, *settings, derive_seed(seed, "eval", index), top_p, needs_logprobs=False)
+        Request(prompt, *settings, derive_seed(seed, "eval", index), top_p, needs_logprobs=False, stop=stop)
         for index, prompt in enumerate(prompts)
     ]
 

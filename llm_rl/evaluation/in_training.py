@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from llm_rl.distributed.ranks import Ranks
-from llm_rl.evaluation.eval_requests import evaluation_requests, evaluation_result
+from llm_rl.evaluation.eval_requests import evaluation_result
 from llm_rl.evaluation.run_log import EvaluationLog
 from llm_rl.evaluation.scores import Scores
 from llm_rl.planning.run_plan import RunPlan
-from llm_rl.records import Episode, Group, Row, ScoredGroup
+from llm_rl.records import Episode, Group, Row, ScoredGroup, StopReason
 from llm_rl.rewards.building import built_in_digest
 from llm_rl.rollouts.collector import Collector
 from llm_rl.runs.checkpoints import Progress
@@ -80,7 +80,7 @@ def work_off(
     if backlog.needs_baseline:
         log.info("Evaluating the starting model, for a baseline.")
         collector.advance_to(Progress(), plan.last_step(0, 0))
-        evaluations[0] = collector.score(evaluation_requests(plan.eval_prompts, plan.recipe))
+        evaluations[0] = collector.score_held_out()
         collector.release_memory()
     for step in backlog.to_grade_again:
         log.info("Grading the held-out replies of step %d again.", step)
@@ -122,11 +122,16 @@ def _logged_groups(plan: RunPlan, folder: RunFolder, step: int) -> list[Group]:
     return [
         Group(
             plan.eval_prompts[number],
-            [Episode(r["token_ids"], [], "length" if r["truncated"] else "end_token") for r in replies],
+            [Episode(reply["token_ids"], [], _stop_reason(reply)) for reply in replies],
             step,
         )
         for number, replies in by_problem
     ]
+
+
+def _stop_reason(reply: Row) -> StopReason:
+    """Logs from before stop strings existed have no `stop_reason`."""
+    return reply.get("stop_reason", "length" if reply["truncated"] else "end_token")
 
 
 def _conditions(plan: RunPlan) -> Row:

@@ -43,7 +43,9 @@ class Journal:
             self._folder.rmdir()
 
     def _path(self, sampler: str, requests: Sequence[Request]) -> Path:
-        asked = [(r.prompt.token_ids, r.count, r.max_new_tokens, r.temperature, r.top_p, r.seed) for r in requests]
+        asked = [
+            (r.prompt.token_ids, r.count, r.max_new_tokens, r.temperature, r.top_p, r.seed, r.stop) for r in requests
+        ]
         path = self._folder / f"{hashlib.sha256(repr((_FORMAT, sampler, asked)).encode()).hexdigest()}.json"
         self._used.add(path)
         return path

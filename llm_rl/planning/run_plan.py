@@ -71,10 +71,6 @@ class RunPlan:
             source.load_state_dict({"prompts_seen": progress.prompts_seen, "unfinished": progress.unfinished})
         return source
 
-    def train_prompts(self, positions: Iterable[int]) -> list[Prompt]:
-        positions = list(positions)
-        return [taken.prompt for taken in self.prompt_source(Progress(unfinished=positions)).take(len(positions))]
-
     def last_step(self, step: int, prompts_used: int) -> int:
         """Where a run that has come this far ends: at `run.steps` or after `data.passes`, whichever is first."""
         steps, passes = self.recipe.run.steps, self.recipe.data.passes

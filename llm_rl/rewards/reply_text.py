@@ -29,7 +29,7 @@ class ReplyReader:
         It has no opening <think> if the prompt opened the reasoning, and no </think> if the reasoning never ended.
         """
         token_ids = completion.token_ids
-        if not completion.truncated and token_ids and token_ids[-1] not in self._marks.content_tag_ids:
+        if completion.stop_reason == "end_token" and token_ids and token_ids[-1] not in self._marks.content_tag_ids:
             token_ids = token_ids[:-1]
         lead_in, opened = self._lead_in(prompt)
         text = lead_in + self._decode(token_ids)

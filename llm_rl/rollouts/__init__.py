@@ -1,1 +1,1 @@
-"""Collecting each step's scored groups from a sampler."""
+"""Producing the batch of scored groups that each training step learns from."""

@@ -54,6 +54,7 @@ def rollout_rows(
                 **({} if advantages is None else {"advantage": values[index] if values else None}),
                 "tokens": len(completion.token_ids),
                 "truncated": completion.truncated,
+                "stop_reason": completion.stop_reason,
             }
             if scored.main_reward:
                 row["main_reward"] = scored.main_reward

@@ -18,7 +18,6 @@ from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
 from llm_rl.policy.model import load_policy
 from llm_rl.rewards.building import GivenReward
 from llm_rl.rollouts.collector import Collector
-from llm_rl.rollouts.server_collector import ServerCollector
 from llm_rl.runs.checkpoints import Progress, resume_point, state_reader
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.origin import start_record
@@ -28,6 +27,7 @@ from llm_rl.runs.trained_prompts import record_not_held_out
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.training.display import ProgressDisplay
 from llm_rl.training.loop import Loop
+from llm_rl.training.recorder import Recorder
 from llm_rl.training.result import TrainingResult, read_result
 
 log = logging.getLogger(__name__)
@@ -71,9 +71,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
             policy.recompute_activations()
         sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, plan.longest_rollout)))
         learner = learner_type(policy, recipe, ranks)
-        collector = (ServerCollector if backend == "server" else Collector)(
-            plan, ranks, sampler, policy.weights, progress
-        )
+        collector = Collector(plan, ranks, sampler, policy.weights, progress)
         evaluations = work_off(backlog, plan, ranks, folder, collector)
         if step:
             learner.restore(state_reader(folder.checkpoint_path(step)), progress.optimizer_steps)
@@ -93,8 +91,9 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
     )  # fmt: skip
     display = stack.enter_context(ProgressDisplay(step, last_step, visible=ranks.is_main))
     trackers = stack.enter_context(closing(Trackers(recipe, folder, step, ranks.is_main)))
+    recorder = Recorder(plan, ranks, folder, trackers)
     with interrupts.deferring_signals():
-        Loop(plan, ranks, folder, learner, collector, display, trackers, progress).run(is_evaluated)
+        Loop(plan, ranks, folder, learner, collector, recorder, display, progress).run(is_evaluated)
 
 
 def _claim(folder: RunFolder, plan: RunPlan) -> Progress:

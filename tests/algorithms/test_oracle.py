@@ -9,6 +9,7 @@ from llm_rl.algorithms.advantages import group_advantages
 from llm_rl.records import Episode, Prompt, Rollout, rollouts_of
 from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from llm_rl.sampling.protocol import Request, derive_seed
+from llm_rl.sampling.stopping import StopRule
 from tests import tiny
 from tests.algorithms import oracle
 from tests.algorithms.oracle import COMPLETIONS, HORIZON, PROMPT, REWARDS
@@ -119,7 +120,8 @@ def test_every_method_gets_close_to_the_optimum(folder, method):
     learner = tiny.learner_for(folder, SHORT, f"algorithm={{{method}, kl: {{coef: 0}}, epochs: {epochs}}}")
     model, optimum = tiny.load_naive(folder), max(REWARDS.values())
     assert oracle.value(oracle.policy_of(model)) < 0.4 * optimum
-    with closing(EmbeddedSampler(learner.policy.scorer, frozenset([tiny.EOS]), 1 << 30)) as sampler:
+    stop_rule = StopRule(frozenset([tiny.EOS]), tiny.make_tokenizer())
+    with closing(EmbeddedSampler(learner.policy.scorer, stop_rule, 1 << 30)) as sampler:
         for step in range(60):
             groups = sampler.sample([Request(Prompt("", list(PROMPT)), 64, HORIZON, 1.0, derive_seed(step))])
             rewards = [[REWARDS[(*completion.token_ids,)] for completion in groups[0].episodes]]

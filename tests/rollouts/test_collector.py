@@ -1,4 +1,4 @@
-"""Dynamic sampling."""
+"""The collector in whole runs: replacing flat groups, and reporting outcomes to the prompt source."""
 
 import statistics
 
@@ -6,6 +6,7 @@ import pytest
 
 import llm_rl
 import llm_rl.rollouts.collector
+from llm_rl.data.prompt_source import FixedOrderSource
 from tests import tiny
 from tests.launching import read_lines
 from tests.run_folders import prompts_by_step
@@ -54,3 +55,12 @@ def test_refills_count_toward_the_passes_over_the_data(recipe):
     assert sum(sampled[:-1]) < 60 <= sum(sampled)
     assert result.checkpoint.name == f"step-{len(sampled)}"
     assert all(row["lr"] > 0 for row in result.metrics)
+
+
+def test_the_prompt_source_observes_every_training_group_once_including_flat_ones(recipe, monkeypatch):
+    observed = []
+    monkeypatch.setattr(FixedOrderSource, "observe", lambda source, groups: observed.append(groups))
+    result = llm_rl.train(recipe, ["sampling.drop_flat=solved", "run.steps=3"], rewards=solved, dataset=ROWS)
+    assert result.evaluations
+    assert [[scored.group.prompt.content for scored in groups] for groups in observed] == prompts_by_step(result)
+    assert {scored.is_flat() for groups in observed for scored in groups} == {True, False}

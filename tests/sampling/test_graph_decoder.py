@@ -1,27 +1,32 @@
+"""The embedded sampler's decoder for GPUs."""
+
 import pytest
 import torch
 
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.scorers import FAST_ARCHITECTURES, FastScorer, choose_scorer
-from llm_rl.records import Prompt, rollouts_of
+from llm_rl.records import Prompt
 from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from llm_rl.sampling.protocol import Request
+from llm_rl.sampling.stopping import StopRule
 from tests import tiny
+from tests.sampling.gaps import token_gaps
 
 CUDA = Ranks(torch.device("cuda"))
 PROMPTS = [[0, 7, 8, 9, 10, 11, 12], [0], [4 + index % 40 for index in range(300)]]
 
 
+def sampler_for(scorer, end_ids):
+    return EmbeddedSampler(scorer, StopRule(frozenset(end_ids), tiny.make_tokenizer()), cache_bytes=1 << 30)
+
+
 def sample(scorer, stop_ids=(tiny.EOS, tiny.END_OF_TURN)):
     requests = [Request(Prompt("", prompt), 30, 40, 2.0, seed=100 * i) for i, prompt in enumerate(PROMPTS)]
-    return EmbeddedSampler(scorer, frozenset(stop_ids), cache_bytes=1 << 30).sample(requests)
+    return sampler_for(scorer, stop_ids).sample(requests)
 
 
-@torch.no_grad()
 def gaps(groups, naive):
-    rollouts = rollouts_of(groups, [[0.0] * len(group.episodes) for group in groups])
-    sampled = torch.tensor([value for rollout in rollouts for value in rollout.episode.logprobs])
-    return (torch.cat(tiny.naive_logprobs(naive, rollouts, 2.0)).cpu() - sampled).abs()
+    return token_gaps(groups, lambda rollouts: torch.cat(tiny.naive_logprobs(naive, rollouts, 2.0)))
 
 
 def scorer_for(architecture, dtype=torch.float32, **config):
@@ -74,5 +79,5 @@ def test_a_sample_small_enough_for_the_interpreter(architecture):
     """tests/policy/test_kernels_on_a_cpu.py runs this through the GPU's decoder."""
     scorer = choose_scorer(tiny.make_model(architecture), tiny.CPU)
     requests = [Request(Prompt("", prompt[:140]), 2, 4 + i, 2.0, seed=i) for i, prompt in enumerate(PROMPTS)]
-    groups = EmbeddedSampler(scorer, frozenset(), cache_bytes=1 << 30).sample(requests)
+    groups = sampler_for(scorer, end_ids=()).sample(requests)
     assert gaps(groups, tiny.make_model(architecture)).max() < 1e-4

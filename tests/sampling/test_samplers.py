@@ -1,8 +1,9 @@
-"""What every sampler must do, run against the embedded one and against the real vLLM."""
+"""What every sampler must do, checked on the embedded one, on the real vLLM in this process, and on a real server."""
 
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,13 +14,14 @@ from llm_rl.config.recipe_files import load_recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
-from llm_rl.records import Episode, Prompt, Rollout, rollouts_of
+from llm_rl.records import Episode, Group, Prompt, Rollout
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.embedded.decoders import run_prompts
 from llm_rl.sampling.embedded.prepacked import can_prepack, prepacked
 from llm_rl.sampling.protocol import Request, derive_seed
 from llm_rl.sampling.vllm import startup as vllm_engine
 from tests import tiny
+from tests.sampling.gaps import token_gaps
 from tests.servers import Server
 
 VLLM = pytest.mark.vllm
@@ -40,6 +42,8 @@ LONG_PROMPT = [4 + index % 40 for index in range(600)]
 
 
 class Rig:
+    """A policy, and a sampler that has its weights. The back end "vllm-adapter" sends LoRA unmerged, as on a GPU."""
+
     def __init__(self, backend, device, folder, *overrides):
         ranks = Ranks(torch.device(device))
         recipe = tiny.recipe_for(folder, "sampling.prompts_per_step=16", *overrides)
@@ -49,8 +53,9 @@ class Rig:
         self.policy = tiny.policy_for(recipe, ranks)
         self.version = -1
         with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-            if backend == "vllm-adapter":  # as on a GPU
-                backend, _ = "vllm", patch.setattr("llm_rl.sampling.vllm.sampler.merges_adapter", lambda *_: False)
+            if backend == "vllm-adapter":
+                backend = "vllm"
+                patch.setattr("llm_rl.sampling.vllm.sampler.merges_adapter", lambda *_: False)
             if backend == "server":
                 server = stack.enter_context(closing(Server(recipe))).ready()
                 shared = stack.enter_context(tempfile.TemporaryDirectory())
@@ -63,24 +68,40 @@ class Rig:
         self.version += 1
         self.sampler.load_weights(self.policy.weights(self.sampler.takes_merged), self.version)
 
-    def sample(self, prompts=PROMPTS, count=6, tokens=16, temperature=1.0, seed=0):
-        return self.sampler.sample(
-            [Request(Prompt("", p), count, tokens, temperature, derive_seed(seed, i)) for i, p in enumerate(prompts)]
-        )
+    def sample(self, *arguments, **options):
+        return self.sampler.sample(requests_for(*arguments, **options))
 
-    @torch.no_grad()
     def gap(self, groups, temperature=1.0):
-        rollouts = rollouts_of(groups, [[0.0] * len(group.episodes) for group in groups])
         scorer = self.policy.scorer
-        sampled = scorer.tensor([value for rollout in rollouts for value in rollout.episode.logprobs])
-        return (scorer(scorer.prepare(rollouts), temperature) - sampled).abs().mean().item()
+        return token_gaps(groups, lambda rollouts: scorer(scorer.prepare(rollouts), temperature)).mean().item()
+
+    def suspend_part_way(self, request):
+        """Returns the request as it was suspended, once a shorter one that was submitted after it has finished."""
+        ticket = self.sampler.submit(request)
+        self.sampler.sample([replace(request, count=1, max_new_tokens=6, stop=(), seed=request.seed + 1000)])
+        suspended = self.sampler.suspend()
+        assert suspended.keys() == {ticket}
+        return suspended[ticket]
+
+
+def requests_for(prompts=PROMPTS, count=6, tokens=16, temperature=1.0, seed=0, **options):
+    return [
+        Request(Prompt("", prompt), count, tokens, temperature, derive_seed(seed, index), **options)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 def tokens_of(groups):
-    return [tuple(completion.token_ids) for group in groups for completion in group.episodes]
+    return [tuple(episode.token_ids) for episode in episodes_of(groups)]
 
 
-class Syncing:
+def episodes_of(groups):
+    return [episode for group in groups for episode in group.episodes]
+
+
+class SharedTests:
+    """These run both with full tuning and with LoRA."""
+
     def test_after_a_large_update_it_is_the_new_policy_and_not_the_old(self, rig):
         stale = rig.sample()
         tiny.shake(rig.policy, seed=rig.version)
@@ -90,12 +111,41 @@ class Syncing:
         assert rig.gap(stale) > 0.1
         assert {group.weight_version for group in fresh} == {rig.version}
 
-    def test_weights_arrive_after_sleep(self, rig, monkeypatch):
-        monkeypatch.setattr(rig.sampler, "sleeps", True, raising=False)
-        rig.sampler.release_memory()
-        tiny.shake(rig.policy, seed=rig.version)
+    @pytest.mark.parametrize("stop", [(), ("never",)], ids=["plain", "searching"])
+    def test_a_suspended_group_goes_on_under_new_weights_and_keeps_its_tokens(self, rig, stop):
+        (request,) = requests_for(PROMPTS[:1], count=32, tokens=600, temperature=1.5, stop=stop)
+        suspended = rig.suspend_part_way(request)
+        assert any(part.token_ids and not part.stop_reason for part in suspended.started)
+        parts = [Episode(part.token_ids, part.logprobs, "length") for part in suspended.started if part.token_ids]
+        assert rig.gap([Group(request.prompt, parts, 0)], 1.5) < rig.noise
+
+        tiny.shake(rig.policy, 0.01, seed=rig.version)
         rig.sync()
-        assert rig.gap(rig.sample()) < rig.noise
+        (group,) = rig.sampler.sample([suspended])
+        assert group.weight_version == rig.version - 1
+        continuations = []
+        for part, episode in zip(suspended.started, group.episodes, strict=True):
+            drawn = len(part.token_ids)
+            assert (episode.token_ids[:drawn], episode.logprobs[:drawn]) == (part.token_ids, part.logprobs)
+            assert (len(episode.token_ids) == drawn) == bool(part.stop_reason)
+            if rest := episode.token_ids[drawn:]:
+                context = Prompt("", request.prompt.token_ids + part.token_ids)
+                continuations.append(Group(context, [Episode(rest, episode.logprobs[drawn:], "length")], 0))
+        assert rig.gap(continuations, 1.5) < rig.noise
+
+    def test_stop_strings_cut_each_episode_and_change_no_token(self, rig):
+        stop = ("7", "ab", "k ", "<s>", "W", "1+")
+        decode = rig.policy.description.tokenizer.decode
+        whole = episodes_of(rig.sample(count=16, tokens=24, temperature=2.0))
+        groups = rig.sample(count=16, tokens=24, temperature=2.0, stop=stop)
+        for episode, uncut in zip(episodes_of(groups), whole, strict=True):
+            prefixes = (uncut.token_ids[:length] for length in range(1, len(uncut.token_ids) + 1))
+            cut = next((ids for ids in prefixes if any(string in decode(ids) for string in stop)), None)
+            expected = (cut, "stop_string") if cut else (uncut.token_ids, uncut.stop_reason)
+            assert (episode.token_ids, episode.stop_reason) == expected
+        assert "stop_string" in {episode.stop_reason for episode in episodes_of(groups)}
+        assert rig.gap(groups, 2.0) < rig.noise
+        rig.sync()  # this fails if vLLM is still working on a stopped episode
 
     def test_no_prefix_cache_outlives_a_sync(self, rig):
         rig.sample([LONG_PROMPT])
@@ -104,11 +154,12 @@ class Syncing:
         assert rig.gap(rig.sample([LONG_PROMPT])) < rig.noise
 
 
-class TestFullTuning(Syncing):
+class TestFullTuning(SharedTests):
     @pytest.fixture(scope="class", params=BACKENDS)
     @classmethod
     def rig(cls, request, model_folder):
-        with closing(Rig(*request.param, model_folder("llama", initializer_range=0.05))) as rig:
+        # A server searches for stop strings only if its recipe has some. That of the LoRA tests leaves it to us.
+        with closing(Rig(*request.param, model_folder("llama", initializer_range=0.05), "sampling.stop=[x]")) as rig:
             yield rig
 
     @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
@@ -152,13 +203,21 @@ class TestFullTuning(Syncing):
         assert first == second
         assert first[::2] == first[1::2] == tokens_of(rig.sample(count=1, temperature=0.0001))
 
+    def test_groups_are_taken_as_they_finish_and_only_those_asked_for(self, rig):
+        (request,) = requests_for(PROMPTS[:1], count=32, tokens=600)
+        slow = rig.sampler.submit(request)
+        quick, other = (rig.sampler.submit(replace(request, count=1, max_new_tokens=tokens)) for tokens in (2, 1))
+        assert rig.sampler.take_finished([slow, quick]).keys() == {quick}
+        assert rig.sampler.take_finished([slow, other], at_least=2).keys() == {slow, other}
+        assert rig.sampler.suspend() == {}
+
     def test_an_unknown_tensor_is_an_error(self, rig):
         with pytest.raises(TrainingError, match="no_such"):
             rig.sampler.load_weights([*rig.policy.weights(), ("model.no_such.weight", torch.zeros(3))], 0)
         rig.sync()
 
 
-class TestLora(Syncing):
+class TestLora(SharedTests):
     @pytest.fixture(scope="class", params=[*BACKENDS, pytest.param(("vllm-adapter", "cpu"), id="adapter", marks=VLLM)])
     @classmethod
     def rig(cls, request, model_folder):
@@ -189,12 +248,29 @@ def test_the_embedded_sampler_agrees_with_the_trainer_on_every_architecture(mode
 
 
 def test_the_embedded_sampler_prefills_once_drops_finished_rows_and_ignores_its_memory_share(llama):
-    rig, computed = Rig("embedded", "cpu", llama), []
+    rig = Rig("embedded", "cpu", llama)
+    computed = []
     rig.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
     tokens = tokens_of(rig.sample(temperature=2.0))
     assert computed[0] == sum(map(len, PROMPTS))
     assert sum(computed[1:]) == sum(len(completion) - 1 for completion in tokens)
     assert tokens_of(Rig("embedded", "cpu", llama, "sampling.memory_share=1e-9").sample(temperature=2.0)) == tokens
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_the_embedded_sampler_continues_a_suspended_group_as_if_it_had_not_stopped(model_folder, architecture):
+    rig = Rig("embedded", "cpu", model_folder(architecture))
+    (request,) = requests_for(PROMPTS[:1], count=8, temperature=2.0)
+    suspended = rig.suspend_part_way(request)
+    assert any(part.token_ids and not part.stop_reason for part in suspended.started)
+    assert tokens_of(rig.sampler.sample([suspended])) == tokens_of(rig.sampler.sample([request]))
+
+
+def test_the_embedded_sampler_leaves_the_model_trainable_when_it_suspends(llama):
+    rig = Rig("embedded", "cpu", llama, "model.dtype=bfloat16")
+    rig.suspend_part_way(*requests_for(PROMPTS[:1], count=8))
+    assert torch.is_grad_enabled()
+    assert "forward" not in vars(rig.policy.model.lm_head)  # a prepacked layer has no gradient
 
 
 @VLLM
@@ -230,17 +306,23 @@ def test_vllm_through_its_transformers_backend(model_folder, monkeypatch, archit
 
 @VLLM
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("lora", ["null", "{rank: 4}"])
-def test_vllm_starts_asleep_and_wakes_as_the_policy(llama, monkeypatch, lora, device):
-    """On a CPU, sleep frees nothing, but it stops the engine."""
+@pytest.mark.parametrize(("backend", "lora"), [("vllm", "null"), ("vllm", "{rank: 4}"), ("vllm-adapter", "{rank: 4}")])
+def test_weights_arrive_after_sleep(llama, monkeypatch, backend, lora, device):
+    """Only vLLM in this process sleeps. On a CPU, sleep frees nothing, but it does stop the engine."""
     monkeypatch.setattr("llm_rl.sampling.vllm.sampler.needs_sleep", lambda policy: True)
     monkeypatch.setattr(Rig, "sync", lambda rig: None)
-    with closing(Rig("vllm-adapter", device, llama, f"model.lora={lora}")) as rig:
+    with closing(Rig(backend, device, llama, f"model.lora={lora}")) as rig:
         monkeypatch.undo()
-        assert rig.sampler._llm.llm_engine.is_sleeping()
-        tiny.shake(rig.policy)
-        rig.sync()
-        assert rig.gap(rig.sample()) < rig.noise
+        engine = rig.sampler._llm.llm_engine
+        for seed in range(2):  # it starts asleep, and then sleeps for an update
+            assert engine.is_sleeping()
+            with pytest.raises(TrainingError, match="without current weights"):
+                rig.sampler.take_finished([])
+            tiny.shake(rig.policy, seed=seed)
+            rig.sync()
+            assert not engine.is_sleeping()
+            assert rig.gap(rig.sample()) < rig.noise
+            rig.sampler.release_memory()
 
 
 @VLLM
@@ -269,7 +351,8 @@ def test_a_sync_that_vllm_does_not_wholly_take_is_an_error(llama):
         with pytest.raises(TrainingError, match="without current weights"):
             rig.sample()
         # A request in flight holds cache blocks, which makes the real reset fail.
-        llm, settings = rig.sampler._llm, SamplingParams(max_tokens=50, detokenize=False)
+        llm = rig.sampler._llm
+        settings = SamplingParams(max_tokens=50, detokenize=False)
         llm.llm_engine.add_request("in-flight", {"prompt_token_ids": LONG_PROMPT}, settings)
         llm.llm_engine.step()
         with pytest.raises(TrainingError, match="prefix cache"):

@@ -29,6 +29,7 @@ from tests import tiny
 from tests.launching import free_port, launcher, read_lines, running
 from tests.run_folders import metrics, prompts_by_step, saved_steps
 from tests.servers import Server
+from tests.stop_strings import STOP_SETTING, train_and_check_stop_strings
 
 VLLM = pytest.mark.vllm
 TOKEN = "a-secret-of-some-length"
@@ -43,11 +44,11 @@ def token(monkeypatch):
 
 @pytest.fixture(scope="module")
 def servers(llama):
-    """Started together, because that is most of their cost."""
+    """The servers are started together, because starting is most of their cost."""
     with ExitStack() as stack:
         recipes = {
             "full": tiny.recipe_for(llama),
-            "spare": tiny.recipe_for(llama),
+            "spare": tiny.recipe_for(llama, STOP_SETTING),
             "lora": tiny.recipe_for(llama, LORA),
         }
         environment = {contract.TOKEN_VARIABLE: TOKEN}
@@ -60,7 +61,7 @@ def using(*servers):
 
 
 def at_step(step, action):
-    """The usual reward, which does `action` once while that step is graded."""
+    """Returns the usual reward function, but it also does `action` once, while that step is graded."""
     done = []
 
     def digit_share(completions, trainer_state):
@@ -86,12 +87,21 @@ def test_reward_rises_with_bounded_staleness(recipe, servers, tuning):
 
 
 @VLLM
-def test_a_slow_group_is_left_to_a_later_step_and_the_others_are_graded_meanwhile(recipe, servers, monkeypatch):
-    generate, slow, released, graded = ServerSampler._generate, [], threading.Event(), []
+def test_stop_strings_hold_in_training_and_evaluation(recipe, servers):
+    train_and_check_stop_strings(recipe, using(servers["spare"]))
 
-    async def with_one_slow_reply(self, request, priority, *link):
-        is_slow = priority >= 0 and not slow and not slow.append(request.prompt.content)
-        group = await generate(self, request, priority, *link)
+
+@VLLM
+def test_a_slow_group_is_left_to_a_later_step_and_the_others_are_graded_meanwhile(recipe, servers, monkeypatch):
+    generate = ServerSampler._generate
+    released = threading.Event()
+    slow, graded = [], []
+
+    async def with_one_slow_reply(self, group, preferred):
+        is_probe = preferred is not None
+        if is_slow := not is_probe and not slow:
+            slow.append(group.request.prompt.content)
+        await generate(self, group, preferred)
         while is_slow and not released.is_set():
             await asyncio.sleep(0.01)
         return group
@@ -173,6 +183,7 @@ def test_every_route_needs_the_token_and_only_loopback_listens(servers):
     [
         ([], "wrong", contract.TOKEN_VARIABLE),
         ([LORA], TOKEN, r"its model.lora.rank is None, and the run's is 8"),
+        ([STOP_SETTING], TOKEN, "it was started without sampling.stop"),
         (["model.dtype=bfloat16"], TOKEN, "its model.dtype is float32"),
     ],
 )
@@ -219,7 +230,7 @@ def test_a_run_goes_on_without_one_of_its_servers(recipe, servers):
 @VLLM
 @pytest.mark.parametrize("tuning", ["full", "lora"])
 def test_a_restarted_server_gives_no_sample_until_it_has_the_weights(recipe, servers, tuning):
-    """It is back before the trainer next asks. With no staleness, the gap covers every token."""
+    """The server is back before the trainer's next request. With no staleness, the gap covers every token."""
     server = servers[tuning]
     settings = [*using(server), "sampling.max_staleness=0", "run.eval_every=0", *[LORA] * (tuning == "lora")]
     result = llm_rl.train(recipe, settings, rewards=at_step(3, lambda: [server.kill(), server.start(), server.ready()]))

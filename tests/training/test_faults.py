@@ -19,7 +19,8 @@ import llm_rl
 import llm_rl.training.loop
 from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import write_recipe
-from llm_rl.learner.engine import STATE_KINDS
+from llm_rl.learner.engine import STATE_KINDS, TorchEngine
+from llm_rl.rollouts.collector import Collector
 from tests import tiny
 from tests.launching import wait_until
 from tests.run_folders import contents, masters, metrics, repeatable, saved_steps
@@ -93,19 +94,21 @@ def test_a_signal_abandons_a_hanging_reward_and_saves(recipe, tmp_path, number):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_signal_abandons_sampling(recipe, monkeypatch, backend):
-    """It comes as step 2 starts to sample, and no reward is asked for again."""
-    graded, draw = [], llm_rl.training.loop.Collector._draw
+    """The signal comes as step 2 starts to sample, and that step's groups never reach the grader."""
+    graded = []
+    next_batch = Collector.next_batch
 
-    def draw_then_signal(collector, count):
+    def signal_then_sample(collector):
         if graded:
             os.kill(os.getpid(), signal.SIGTERM)
-        return draw(collector, count)
+        return next_batch(collector)
 
-    monkeypatch.setattr("llm_rl.rollouts.collector.Collector._draw", draw_then_signal)
-    monkeypatch.setattr(
-        "llm_rl.rollouts.collector.Collector._grade",
-        lambda collector, groups: graded.append(1) or collector._plan.grader.score(groups),
-    )
+    def grade_ignoring_signals(collector, groups):
+        graded.append(1)
+        return collector._plan.grader.score(groups)
+
+    monkeypatch.setattr(Collector, "next_batch", signal_then_sample)
+    monkeypatch.setattr(Collector, "_grade", grade_ignoring_signals)
     with pytest.raises(KeyboardInterrupt):
         llm_rl.train(recipe, [f"sampling.backend={backend}", "run.eval_every=0"])
     assert (graded, saved_steps(recipe)) == ([1], [1])
@@ -119,6 +122,25 @@ def test_a_signal_during_the_update_lets_it_finish(recipe, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         llm_rl.train(recipe)
     assert (saved_steps(recipe), metrics(recipe)[-1]["optimizer_steps"]) == ([1], 2)
+
+
+def test_five_steps_in_a_row_without_a_finite_gradient_stop_the_run(recipe, monkeypatch):
+    """The gradient is NaN in steps 2 to 5, which is one step too few, and again from step 7 on."""
+    backward = TorchEngine.backward
+
+    def poisoned_backward(engine, loss):
+        step = len(metrics(recipe)) + 1
+        backward(engine, loss if step in (1, 6) else loss * torch.nan)
+
+    settings = ["run.steps=20", "run.eval_every=0", "run.save_every=0"]
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchEngine, "backward", poisoned_backward)
+        with pytest.raises(llm_rl.TrainingError, match=r"No gradient was finite for 5 steps(.|\n)*Step 11 is saved"):
+            llm_rl.train(recipe, settings)
+    assert [row["skipped_steps"] for row in metrics(recipe)] == [0, 2, 2, 2, 2, 0, 2, 2, 2, 2, 2]
+    resumed = llm_rl.train(recipe, [*settings, "run.steps=12"])
+    assert resumed.metrics[-1]["optimizer_steps"] == 2
+    assert all(value.isfinite().all() for value in masters(resumed).values())
 
 
 def test_rewards_that_draw_random_numbers_resume_exactly(recipe, tmp_path):

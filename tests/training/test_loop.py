@@ -3,6 +3,7 @@
 import shutil
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -11,11 +12,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import llm_rl
 from llm_rl.config.recipe_files import load_recipe
+from llm_rl.rollouts.collector import Collector
 from llm_rl.runs.folder import RunFolder
 from llm_rl.sampling.embedded.sampler import EmbeddedSampler
+from llm_rl.sampling.stopping import StopRule
 from tests import tiny
 from tests.launching import ROOT, read_lines
 from tests.run_folders import contents, masters, repeatable
+from tests.stop_strings import assert_stopped_at_the_strings, train_and_check_stop_strings
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 TUNINGS = pytest.mark.parametrize("lora", ["null", "{rank: 8}"], ids=["full", "lora"])
@@ -100,6 +104,36 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(recipe, tmp_path, backend,
     assert repeatable(resumed.metrics) == repeatable(unbroken.metrics)
     assert resumed.evaluations == unbroken.evaluations
     assert tiny.relative_error(masters(resumed), masters(unbroken)) == 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_stop_strings_hold_in_training_and_evaluation(recipe, backend):
+    result = train_and_check_stop_strings(recipe, [f"sampling.backend={backend}"])
+    evaluation = llm_rl.evaluate(result.checkpoint, samples=32, rewards=tiny.digit_share)
+    assert_stopped_at_the_strings(evaluation.results[0]["replies"])
+
+
+def test_the_loop_trains_on_stored_batches_with_no_sampler(recipe, tmp_path, monkeypatch):
+    stored = []
+    next_batch = Collector.next_batch
+    monkeypatch.setattr(Collector, "next_batch", lambda collector: stored.append(next_batch(collector)) or stored[-1])
+    sampled = llm_rl.train(recipe, ["run.eval_every=0", f"run.dir={tmp_path / 'sampled'}"])
+
+    class StoredBatches:
+        def advance_to(self, progress, last_step):
+            self.step = progress.step
+
+        def next_batch(self):
+            return stored[self.step]
+
+        def state_dict(self):
+            return {"prompts_seen": 4 * (self.step + 1), "unfinished": []}
+
+    monkeypatch.setattr("llm_rl.training.starting.start_sampler", lambda *_: SimpleNamespace(close=lambda: None))
+    monkeypatch.setattr("llm_rl.training.starting.Collector", lambda *_: StoredBatches())
+    replayed = llm_rl.train(recipe, ["run.eval_every=0"])
+    assert repeatable(replayed.metrics) == repeatable(sampled.metrics)
+    assert tiny.relative_error(masters(replayed), masters(sampled)) == 0
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended(recipe):
@@ -191,7 +225,7 @@ def test_a_sampler_that_holds_another_policy_stops_the_run(recipe, monkeypatch):
         def load_weights(self, weights, version):
             pass
 
-    stale = NeverSynced(tiny.policy_for(recipe).scorer, frozenset({tiny.EOS}), 1 << 30)
+    stale = NeverSynced(tiny.policy_for(recipe).scorer, StopRule(frozenset({tiny.EOS}), tiny.make_tokenizer()), 1 << 30)
     monkeypatch.setattr("llm_rl.training.starting.start_sampler", lambda *_: stale)
     with pytest.raises(llm_rl.TrainingError, match="different policies"):
         llm_rl.train(recipe, ["optimizer.lr=1e-2"])

@@ -1,6 +1,6 @@
 """Sending weights to servers as files in the run's folder.
 
-vLLM's own transfer engines all need GPUs and carry no LoRA adapter. `nccl.py` uses one where it can.
+Unlike vLLM's NCCL transfer, which `nccl.py` uses, this works without GPUs and for LoRA adapters.
 """
 
 import shutil

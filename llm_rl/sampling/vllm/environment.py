@@ -23,6 +23,7 @@ def server_environment(inherited: Mapping[str, str]) -> dict[str, str]:
         **inherited,
         "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that change weights
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_MAX_STOP_STRINGS": "64",  # its default of 4 is fewer than sampling.stop allows
         "VLLM_API_KEY": "",  # our middleware checks the token instead
         "VLLM_HOST_IP": "127.0.0.1",  # this and the next keep the workers' own sockets on loopback
         "GLOO_SOCKET_IFNAME": "lo",

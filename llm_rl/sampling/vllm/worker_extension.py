@@ -1,8 +1,7 @@
 """Code that runs inside a vLLM worker, in the trainer's process or a server's, to load weights and verify the load.
 
 vLLM only warns about a weight that it did not get, and it accepts an adapter whose names match none of its layers.
-Its public weight transfer cannot replace this module: release 0.32 has no back end that runs without GPUs or inside
-one process, and none reports a missed weight.
+Its public weight transfer cannot replace this module: in release 0.32, that needs GPUs and has no in-process route.
 """
 
 import logging
