@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # DAPO on competition math, for eight GPUs: a wider upper clip, no KL penalty, dynamic sampling, a mean over tokens,
 # and a soft penalty on the last fifth of the length budget.
 model: {name: Qwen/Qwen2.5-7B-Instruct}

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # Grade-school math with the SPO surrogate, for one GPU. Install the vllm extra.
 model: {name: Qwen/Qwen2.5-1.5B-Instruct}
 data:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A 7B model on two nodes of eight 80 GB GPUs, one training while the other samples ahead:
 #     sbatch launch/slurm.sh math-7b
 model: {name: Qwen/Qwen2.5-7B-Instruct}

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # A 135M chat model learns to answer "What is 16 + 47?" within 32 tokens. Runs on two CPU cores.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data: {train: arithmetic, eval: arithmetic}

@@ -1,16 +1,16 @@
-"""From a recipe file and `key=value` overrides to a validated `Recipe`, or to a message that says what to fix."""
+"""Reads and writes recipe files, and applies `key=value` overrides."""
 
 import copy
-import difflib
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from ruamel.yaml import YAML
 
+from llm_rl.config.mistakes import explain
 from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError
 
@@ -20,16 +20,23 @@ MAX_RECIPE_BYTES = 1 << 20
 
 
 def shipped_folder(name: str) -> Path:
-    """The wheel carries it inside the package; a checkout keeps it beside it."""
+    """Returns the `recipes` or `launch` folder. It is inside an installed package, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """Returns the path of each shipped recipe, by its name."""
     return {path.stem: path for path in sorted(shipped_folder("recipes").glob("*.yaml"))}
 
 
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    """Returns the validated recipe with the overrides applied, or raises `InputError` with what to fix.
+
+        load_recipe("quickstart", ["run.steps=10", "model.lora={rank: 8}"])
+
+    `recipe` is a shipped recipe's name, a path, a mapping of settings or a `Recipe`.
+    """
     name = None
     if isinstance(recipe, Recipe):
         tree = recipe.model_dump()
@@ -37,7 +44,8 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
         tree = copy.deepcopy(dict(recipe))
     else:
         path = _find(os.fspath(recipe))
-        tree, name = _read(path), path.stem
+        tree = _read(path)
+        name = path.stem
     for override in overrides:
         _apply(tree, override)
     if name and isinstance(tree.setdefault("run", {}), dict):
@@ -45,21 +53,23 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(problem) for problem in error.errors()[:10])) from None
+        raise InputError(explain(error)) from None
 
 
 def recipe_tree(recipe: Recipe) -> dict[str, Any]:
-    """Plain data, with the default learning rate filled in."""
+    """Returns the recipe as nested dictionaries, with the default learning rate filled in."""
     tree = recipe.model_dump(mode="json")
     tree["optimizer"]["lr"] = recipe.peak_lr
     return tree
 
 
 def recipe_text(recipe: Recipe) -> str:
+    """Returns the recipe as YAML, with every setting written out."""
     return yaml_text(recipe_tree(recipe))
 
 
 def yaml_text(tree: dict[str, Any]) -> str:
+    """Returns the dictionary as YAML, with its keys in their own order."""
     text = io.StringIO()
     YAML().dump(tree, text)
     return text.getvalue()
@@ -70,12 +80,13 @@ def write_recipe(recipe: Recipe, path: Path) -> None:
 
 
 def parse_source(source: Any) -> Any:
-    """A data source as typed on a command line: a name, or YAML."""
+    """Returns a data source from a command line: parsed if it is a YAML mapping or list, and otherwise unchanged."""
     return parse_yaml(source, "The data source") if isinstance(source, str) and source[:1] in ("{", "[") else source
 
 
 def _find(name: str) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_recipes()
+    path = Path(name).expanduser()
+    shipped = shipped_recipes()
     if path.is_file():
         return path
     if name in shipped:
@@ -93,9 +104,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
+    """Returns the parsed value, or raises an `InputError` that names the text as `origin`."""
     try:
         return YAML(typ="safe", pure=True).load(text)
-    except Exception as error:  # a tag such as !!bool lets through whatever its constructor raises
+    except Exception as error:  # with a tag such as !!bool, the parser can raise any kind of exception
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
         raise InputError(f"{origin} is not valid YAML{place}: {getattr(error, 'problem', error)}") from None
@@ -116,69 +128,18 @@ def _apply(tree: dict[str, Any], override: str) -> None:
 
 
 def is_free_text(key: str, text: str) -> bool:
-    """As YAML, "Solve: {prompt}" would be a mapping and "Answer after ####" would lose its end."""
+    """Returns whether an override's value is taken as typed, and not parsed as YAML.
+
+    As YAML, "Solve: {prompt}" would be a mapping, and "Answer after ####" would lose its end as a comment.
+    """
     is_prose = key.strip().rpartition(".")[2] in ("template", "system_prompt")
     return is_prose and text != "null" and not text.startswith(("'", '"'))
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:
+    """Returns one part of a dotted key as an index into `node`, which is a mapping or a list."""
     if isinstance(node, dict):
         return part
     if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
         return int(part)
     raise InputError(f"Cannot set {key}: {node!r} has no '{part}'. Give the whole value of the key above it.")
-
-
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _sections(argument)
-
-
-def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, type[BaseModel]]]:
-    """Every dotted key, with the section that declares it."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, section
-        for child in _sections(field.annotation):
-            yield from known_keys(child, f"{prefix}{name}.")
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    path = [str(part) for part in problem["loc"]]
-    # pydantic puts a union's tag in the path, as in algorithm.loss.spo.cap and rewards.0.math.weight.
-    if path[:2] == ["algorithm", "loss"] or path[:1] == ["rewards"]:
-        del path[2:3]
-    key = ".".join(path)
-    match problem["type"]:
-        case "extra_forbidden":
-            return _unknown(key, ".".join(part for part in path if not part.isdecimal()))
-        case "missing":
-            return f"The recipe needs {'model.name' if key == 'model' else key}."
-        case "union_tag_not_found":
-            return f"The recipe needs {key}.type."
-        case "union_tag_invalid":
-            return f"{key}.type must be one of {problem['ctx']['expected_tags']}, not '{problem['ctx']['tag']}'."
-        case "value_error":
-            return f"{key or 'The recipe'}: {problem['ctx']['error']}."
-        case "model_type" | "model_attributes_type":
-            inner = [known.rpartition(".") for known, _ in known_keys()]
-            own = {name for parent, _, name in inner if parent == key.rstrip(".0123456789")}
-            names = sorted(own, key=lambda name: (name != "type", name != "name", name))
-            return f"{key} must be a mapping such as {{{next(iter(names))}: ...}}. Its keys are: {', '.join(names)}."
-    shown = repr(problem["input"])[:80] if not isinstance(problem["input"], list | dict) else "a list or mapping"
-    return f"{key}: {problem['msg'].replace('Input should', 'must')} (got {shown})."
-
-
-def _unknown(shown: str, key: str) -> str:
-    owners = dict(known_keys())
-    if key in owners:  # it belongs to another member of a union
-        types = [section.model_fields["type"].default for known, section in known_keys() if known == key]
-        return f"{shown} applies only with type: {', '.join(types)}. Remove it."
-
-    def likeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, key.lower(), known).ratio()
-        leaf = difflib.SequenceMatcher(None, key.lower().rpartition(".")[2], known.rpartition(".")[2]).ratio()
-        return whole + leaf
-
-    return f"Unknown key {shown}. Did you mean {max(owners, key=likeness)}?"

@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 
+import llm_rl
 from llm_rl.cli.main import main
 from llm_rl.training.display import _quote
 from tests.launching import ROOT
@@ -84,6 +85,8 @@ def test_the_wheel_trains_a_shipped_recipe_outside_the_checkout(llama, tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     assert (tmp_path / "site" / "llm_rl" / "launch" / "zero2.yaml").is_file()
+    assert (tmp_path / "site" / "llm_rl" / "recipes" / "recipe.schema.json").is_file()
+    assert next(tmp_path.glob("*.whl")).name.startswith(f"llm_rl-{llm_rl.__version__}-")
     command = [sys.executable, "-m", "llm_rl", "train", "quickstart", f"model.name={llama}", "run.steps=1"]
     subprocess.run([*command, "sampling.backend=embedded", "run.eval_every=0"], cwd=tmp_path / "site", check=True)
     assert (tmp_path / "site" / "runs" / "quickstart" / "checkpoints" / "step-1").is_dir()

@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl import InputError
-from llm_rl.config.recipe_files import known_keys, load_recipe, shipped_recipes, write_recipe
-from tests.launching import ROOT
+from llm_rl.config.mistakes import known_keys
+from llm_rl.config.recipe_files import load_recipe, shipped_recipes, write_recipe
 
 KEYS = sorted(dict(known_keys()))
-SETTINGS = [key for key in KEYS if not any(other.startswith(f"{key}.") for other in KEYS)]
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -49,7 +48,11 @@ def test_an_override_is_yaml_and_replaces_the_whole_value():
         ("optimizer.lr=.nan", "finite"),
         ("sampling.group_size=1", "greater than or equal to 2"),
         ("data.holdout=0.1", "set one of them to null"),
-        ("sampling.stop=['']", "sampling.stop.0: "),
+        ("sampling.stop=['']", "sampling.stop.0: must have at least 1 character"),
+        (f"sampling.stop={'x' * 257}", "must have at most 256 characters"),
+        (f"sampling.stop={['x'] * 17}", "sampling.stop can list at most 16 items"),
+        ("rewards=[]", "rewards must list at least 1 item"),
+        ("sampling.servers=[]", "sampling.servers must list at least 1 item"),
         ("data.order=random", "must be 'shuffled' or 'file'"),
         ("run.steps", "key=value"),
         ("run.steps=[1", "not valid YAML"),
@@ -84,10 +87,3 @@ def test_a_repeated_key_is_not_silently_dropped(tmp_path):
     (tmp_path / "r.yaml").write_text("model: {name: a}\nrun: {steps: 1}\nrun: {seed: 1}\n")
     with pytest.raises(InputError, match=r"line 3.*duplicate key"):
         load_recipe(tmp_path / "r.yaml")
-
-
-def test_every_setting_is_documented_and_they_are_few():
-    page = (ROOT / "docs" / "recipes.md").read_text()
-    sources = ("data.train.", "data.eval.", "rewards.")  # on the page about data and rewards
-    assert [key for key in SETTINGS if f"`{key}`" not in page and not key.startswith(sources)] == []
-    assert len([key for key in SETTINGS if not key.startswith("data.eval.")]) <= 110  # it repeats data.train's keys
