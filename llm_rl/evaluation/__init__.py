@@ -1,1 +1,1 @@
-"""Scoring a policy on held-out prompts."""
+"""Scores models on held-out prompts, during training and with `llm-rl eval`, and exports them."""

@@ -1,4 +1,4 @@
-"""Whether one target is better than another on the same problems."""
+"""Decides whether one target is better than another, from their scores on the same problems."""
 
 import math
 import statistics
@@ -12,12 +12,13 @@ UNCLEAR = "cannot tell apart"
 
 
 def paired(target: Scores, baseline: Scores, confidence: float = 0.95) -> Row:
-    """Returns the keys that docs/evaluation.md lists under Comparisons."""
-    # With a floor of its own, a target could gain by breaking the reward on its worst replies.
+    """Returns the paired difference, its interval and a verdict. docs/evaluation.md lists the keys."""
+    # Unscored replies count the same on both sides, or a target could gain by breaking the reward on its worst ones.
     floor = min(target.floor, baseline.floor)
-    after, before = target.means_with(floor), baseline.means_with(floor)
+    after = target.means_with(floor)
+    before = baseline.means_with(floor)
     pairs = [(mean, before[problem]) for problem, mean in after.items() if problem in before]
-    differences = [0.0 if math.isclose(new, old) else new - old for new, old in pairs]  # rounding is no gain
+    differences = [0.0 if math.isclose(new, old) else new - old for new, old in pairs]  # ignores rounding errors
     is_rate = target.is_pass_or_fail and baseline.is_pass_or_fail
     low, high = difference_interval(differences, confidence, is_rate=is_rate)
     obstacle = _obstacle(target, baseline) if differences else "they share no problem"
@@ -33,6 +34,7 @@ def paired(target: Scores, baseline: Scores, confidence: float = 0.95) -> Row:
 
 
 def _obstacle(target: Scores, baseline: Scores) -> str | None:
+    """Returns the reason why the two cannot be compared fairly, or None if they can."""
     if target.main_reward != baseline.main_reward:
         return "they had different rewards"
     for name, value in target.conditions.items():
@@ -45,7 +47,7 @@ def _obstacle(target: Scores, baseline: Scores) -> str | None:
 
 
 def compare(targets: Mapping[str, Scores]) -> tuple[list[Row], list[str]]:
-    """Each target against the first and the best against each, with what a reader must know of them.
+    """Compares each target with the first, and the best with each. Returns the comparisons, and notes for the reader.
 
     The intervals are widened so that the chance of any false verdict among them stays near 5%.
     """
@@ -55,7 +57,7 @@ def compare(targets: Mapping[str, Scores]) -> tuple[list[Row], list[str]]:
     best, *tied = (name for name, mean in means.items() if mean == max(means.values()))
     pairs = [(name, first) for name in others]
     pairs += [(best, name) for name in others if best not in (first, name)]
-    # The best is picked after the fact, so every pair that could have been compared counts.
+    # Bonferroni's correction counts all possible pairs, because the best is picked after seeing the scores.
     confidence = 1 - 0.05 / max(math.comb(len(targets), 2), 1)
     rows = [
         {"target": name, "baseline": baseline} | paired(targets[name], targets[baseline], confidence)

@@ -1,4 +1,4 @@
-"""What to sample for an evaluation, and the result that follows. Training and `llm-rl eval` share this."""
+"""Builds an evaluation's sampler requests, and its result. Training and `llm-rl eval` share this."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from llm_rl.sampling.protocol import Request, derive_seed
 
 
 def evaluation_requests(prompts: Sequence[Prompt], recipe: Recipe, top_p: float = 1.0) -> list[Request]:
-    """The seeds are the same at every step, so that two scores differ by the weights and not by the draw."""
+    """Returns a request for each prompt. Seeds are the same at every step, so scores differ only by the weights."""
     config, max_new_tokens, seed = recipe.evaluation, recipe.sampling.max_new_tokens, recipe.run.seed
     settings = config.samples, max_new_tokens, config.temperature
     return [

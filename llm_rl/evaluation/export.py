@@ -1,4 +1,4 @@
-"""`llm-rl export`: a plain Hugging Face model with a card, from a run or a checkpoint."""
+"""Writes a checkpoint as a plain Hugging Face model with a model card, for `llm-rl export`."""
 
 import logging
 import re
@@ -18,6 +18,7 @@ from llm_rl.policy.loading import read_base
 from llm_rl.policy.multimodal import Names, loads_without_towers
 from llm_rl.policy.saving import write_model, write_processors
 from llm_rl.runs.folder import enclosing_run
+from llm_rl.runs.writable import refusing_unwritable
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,11 @@ _ROUNDED = (
 
 
 def export_model(source: str, folder: Path, dtype: str | None) -> Path:
-    """A run stands for its last checkpoint."""
+    """Writes the model into `folder`, and returns that folder.
+
+    `source` is a checkpoint, or a run, whose last checkpoint is taken. With `dtype=None`, the model keeps the precision
+    that it was trained in, and a merged adapter is written in float32.
+    """
     if not Path(source).expanduser().is_dir():
         raise InputError(f"There is no folder {source}. Name a run's folder or one of its checkpoints.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -36,19 +41,19 @@ def export_model(source: str, folder: Path, dtype: str | None) -> Path:
     if enclosing_run(folder):
         raise InputError(f"{folder} is among a run's checkpoints, and would be taken for one. Name another folder.")
     target = expand(source)[-1]
-    description, card = target.describe(), model_card(target)
+    description = target.describe()
+    card = model_card(target)
     # An adapter's changes are often too small to survive being added to bf16 weights.
     as_trained = "bfloat16" if description.config.dtype == torch.bfloat16 and not description.adapter else "float32"
     precision = getattr(torch, dtype or as_trained)
-    try:
+    # The files are written beside the folder first, so that a failed export leaves nothing in it.
+    with refusing_unwritable(folder, "Name another folder."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
     try:
-        is_exact = precision == torch.float32 or description.adapter
-        model = exact_model(description) if is_exact else read_base(description, precision, whole=True)
-        if precision == torch.float32 and _is_only_rounded(description):
+        needs_float32 = precision == torch.float32 or description.adapter
+        model = exact_model(description) if needs_float32 else read_base(description, precision, whole=True)
+        if precision == torch.float32 and _has_only_rounded_weights(description):
             log.warning("%s: %s A run's newest checkpoint keeps its masters.", target.name, _ROUNDED)
             card += f"\n## Precision\n\n{_ROUNDED}\n"
         if start := _multimodal_start(target, description):
@@ -63,7 +68,7 @@ def export_model(source: str, folder: Path, dtype: str | None) -> Path:
             write_processors(model, start or description, partial)
             description.tokenizer.save_pretrained(partial)
             (partial / "README.md").write_text(card, encoding="utf-8")
-            if folder.exists():  # it may be a mount point or the working directory
+            if folder.exists():  # it is not replaced, since it may be a mount point or the working directory
                 for file in partial.iterdir():
                     shutil.move(file, folder)
             else:
@@ -73,16 +78,17 @@ def export_model(source: str, folder: Path, dtype: str | None) -> Path:
     return folder
 
 
-def _is_only_rounded(description: ModelDescription) -> bool:
+def _has_only_rounded_weights(description: ModelDescription) -> bool:
+    """Returns whether the weights, or an adapter's base, were saved in bf16 without float32 master weights."""
     if description.adapter:
         return has_lost_masters(description)
     return description.config.dtype == torch.bfloat16 and not has_masters(description)
 
 
 def _multimodal_start(target: Target, checkpoint: ModelDescription) -> ModelDescription | None:
-    """The model that the run started from, if it has towers that the run's checkpoints leave out."""
+    """Returns the run's starting model if it has vision or audio towers, which the run's checkpoints leave out."""
     if target.run is None or checkpoint.adapter or "_text" not in checkpoint.config.model_type:
-        return None  # the language model of a multimodal one has a type such as qwen3_5_text
+        return None  # the language part of a multimodal model has a type such as qwen3_5_text
     try:
         start = expand(str(target.run))[0].describe()
     except InputError as error:
@@ -92,10 +98,10 @@ def _multimodal_start(target: Target, checkpoint: ModelDescription) -> ModelDesc
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """Unlike `model.to`, it spares the tensors that transformers keeps in fp32, such as some routers' biases."""
-    spared = model._keep_in_fp32_modules_strict or ()
+    """Casts like `model.to`, except for the tensors that transformers keeps in fp32, such as some routers' biases."""
+    kept_in_fp32 = model._keep_in_fp32_modules_strict or ()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and not any(re.search(pattern, name) for pattern in spared):
+        if tensor.is_floating_point() and not any(re.search(pattern, name) for pattern in kept_in_fp32):
             tensor.data = tensor.data.to(dtype)
     for config in (model.config, *(getattr(model.config, key) for key in model.config.sub_configs)):
         if config is not None:

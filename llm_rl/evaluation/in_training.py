@@ -1,4 +1,4 @@
-"""A run's own evaluations: recording them, and keeping them comparable when the run resumes with other settings."""
+"""Records the evaluations made during training, and keeps them comparable when a run resumes with other settings."""
 
 import hashlib
 import logging
@@ -21,7 +21,8 @@ from llm_rl.runs.retention import mark_former_best
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_BY = (
+# A change to any of these makes earlier replies useless for comparison.
+_SAMPLING_CONDITIONS = (
     "the held-out data",
     "sampling.max_new_tokens",
     "sampling.stop",
@@ -33,21 +34,25 @@ _SAMPLED_BY = (
 
 @dataclass(frozen=True)
 class Backlog:
-    """What a resumed run must do so that its next score is compared with a like one."""
+    """The evaluation work that a resumed run must redo, so that all its scores are measured in the same way."""
 
     outdated: str | None = None
-    """Why the earlier evaluations cannot be kept at all."""
+    """The reason why no earlier evaluation can be kept, or None if they can."""
     to_grade_again: list[int] = field(default_factory=list)
+    """The steps whose logged replies must be graded again, because the rewards have changed or were down."""
     needs_baseline: bool = False
+    """Whether the starting model must be evaluated."""
 
     def __bool__(self) -> bool:
         return bool(self.outdated or self.to_grade_again or self.needs_baseline)
 
 
 def find_backlog(plan: RunPlan, folder: RunFolder, step: int) -> Backlog:
+    """Returns what a run that resumes after `step` must redo. It is empty for a new run."""
     if not (step and plan.evaluates):
         return Backlog()
-    evaluations, before, now = EvaluationLog(folder), folder.evaluation_conditions(), _conditions(plan)
+    evaluations = EvaluationLog(folder)
+    before, now = folder.evaluation_conditions(), _conditions(plan)
     rows = [row for row in evaluations.rows() if row["step"] <= step]
     if not rows:
         return Backlog(needs_baseline=True)
@@ -73,7 +78,10 @@ def find_backlog(plan: RunPlan, folder: RunFolder, step: int) -> Backlog:
 def work_off(
     backlog: Backlog, plan: RunPlan, ranks: Ranks, folder: RunFolder, collector: Collector
 ) -> dict[int, list[ScoredGroup]]:
-    """Collective. Call it while the policy still has its starting weights. Returns new evaluations by step."""
+    """Does the work in the backlog, and returns the new evaluations by step.
+
+    Collective: call it on all ranks, while the policy still has its starting weights.
+    """
     evaluations: dict[int, list[ScoredGroup]] = {}
     if backlog.outdated:
         log.warning("Earlier held-out scores are set aside, since %s.", backlog.outdated)
@@ -90,7 +98,7 @@ def work_off(
 
 
 def begin_evaluations(plan: RunPlan, folder: RunFolder, backlog: Backlog, new: dict[int, list[ScoredGroup]]) -> None:
-    """Records the conditions that hold from now on, with the evaluations that `work_off` made under them."""
+    """Records the settings that evaluations use from now on, and the `new` evaluations that `work_off` returned."""
     if not plan.evaluates:
         return
     rows = {} if backlog.outdated else {row["step"]: row for row in EvaluationLog(folder).rows()}
@@ -104,15 +112,17 @@ def begin_evaluations(plan: RunPlan, folder: RunFolder, backlog: Backlog, new: d
 
 
 def record_evaluation(plan: RunPlan, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
-    folder.append("eval", row := _write_replies(plan, folder, step, groups))
+    """Writes an evaluation's replies and scores to the run's folder, and returns its row of eval.jsonl."""
+    row = _write_replies(plan, folder, step, groups)
+    folder.append("eval", row)
     return row
 
 
 def _write_replies(plan: RunPlan, folder: RunFolder, step: int, groups: Sequence[ScoredGroup]) -> Row:
-    """With their token ids, so that a mended reward can grade them again. Returns the row for eval.jsonl."""
+    """Logs the replies with their token ids, so that they can be graded again. Returns the row for eval.jsonl."""
     scores, replies = evaluation_result(groups, plan)
-    completions = (completion for scored in groups for completion in scored.group.episodes)
-    rows = (reply | {"token_ids": completion.token_ids} for reply, completion in zip(replies, completions, strict=True))
+    episodes = (episode for scored in groups for episode in scored.group.episodes)
+    rows = (reply | {"token_ids": episode.token_ids} for reply, episode in zip(replies, episodes, strict=True))
     folder.write_rollouts(f"eval-{step}", rows)
     return {"step": step, **scores}
 
@@ -130,9 +140,11 @@ def _logged_groups(plan: RunPlan, folder: RunFolder, step: int) -> list[Group]:
 
 
 def _conditions(plan: RunPlan) -> Row:
+    """Returns the settings that decide how held-out replies are sampled, and those that decide how they are graded."""
     period = plan.period(0, 0)
-    settings, template = period.settings(), repr(plan.model.tokenizer.chat_template)
-    sampling = {key: settings[key] for key in _SAMPLED_BY}
+    settings = period.settings()
+    template = repr(plan.model.tokenizer.chat_template)
+    sampling = {key: settings[key] for key in _SAMPLING_CONDITIONS}
     sampling["the chat template"] = hashlib.sha256(template.encode()).hexdigest()[:12]
     uses_built_in = any(reward.is_built_in for reward in plan.grader.rewards)
     grading = period.reward_settings() | ({"the built-in rewards": built_in_digest()} if uses_built_in else {})

@@ -1,4 +1,4 @@
-"""Samples kept on the disk until an evaluation ends, so that an interrupted one goes on where it stopped."""
+"""Keeps sampled replies on disk until an evaluation ends, so that an interrupted one continues where it stopped."""
 
 import hashlib
 import json
@@ -15,11 +15,15 @@ from llm_rl.runs.folder import replace_text
 from llm_rl.sampling.protocol import Request
 
 _FORMAT = 2
-"""Part of each file's name, so that files in another format are sampled again."""
+"""It is hashed into each file's name, so that files in another format are ignored."""
 
 
 class Journal:
-    """A file is named by all that decides its samples, so a changed model or setting never finds an old one."""
+    """Holds a file of replies for each batch of requests.
+
+    A file's name is a hash of the requests and of `sampler`, a string that identifies the weights, back end and dtype.
+    So a changed model or setting never finds an old file.
+    """
 
     def __init__(self, report: Path | None) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -27,16 +31,19 @@ class Journal:
         self._used: set[Path] = set()
 
     def read(self, sampler: str, requests: Sequence[Request]) -> list[Group] | None:
+        """Returns the stored groups for this batch, or None if it has not been sampled."""
         if not (path := self._path(sampler, requests)).exists():
             return None
         stored = zip(requests, json.loads(path.read_bytes()), strict=True)
         return [Group(request.prompt, [Episode(*fields) for fields in rows], 0) for request, rows in stored]
 
     def write(self, sampler: str, requests: Sequence[Request], groups: Sequence[Group]) -> None:
-        rows: list[object] = [[(c.token_ids, [], c.stop_reason) for c in group.episodes] for group in groups]
+        """Stores a batch's groups, without their log-probabilities."""
+        rows: list[object] = [[(e.token_ids, [], e.stop_reason) for e in group.episodes] for group in groups]
         replace_text(self._path(sampler, requests), json.dumps(rows))
 
     def discard(self) -> None:
+        """Deletes the files that this evaluation read or wrote."""
         for path in self._used:
             path.unlink(missing_ok=True)
         with suppress(OSError):  # another evaluation may have files in it
@@ -50,7 +57,7 @@ class Journal:
 
 
 def weights_stamp(model: ModelDescription) -> str:
-    """Changes whenever the weights may have."""
+    """Returns a string that changes whenever the model's weights may have changed."""
     stamps = []
     for name in filter(None, (model.base, model.adapter)):
         # A hub model's snapshot folder is named by its commit.

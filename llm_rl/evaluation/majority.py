@@ -9,9 +9,10 @@ from reward_models.spellings import same_value, value_keys
 
 
 def majority_vote(replies: Sequence[tuple[str | None, bool]]) -> float:
-    """The chance that the commonest answer passes, if ties are broken at random. Replies without one abstain.
+    """Returns the chance that the commonest answer passes, if ties are broken at random.
 
-    Answers are grouped without regard to their grades, which would pool the right ones and leave the wrong ones split.
+    Each reply is its answer and whether it passed. A reply without an answer does not vote. Answers are grouped by
+    value and never by grade, since grouping by grade would pool the right answers and leave the wrong ones split.
     """
     groups = _group_numbers(answer for answer, _ in replies if answer is not None)
     ballots: dict[int, list[bool]] = defaultdict(list)
@@ -23,7 +24,7 @@ def majority_vote(replies: Sequence[tuple[str | None, bool]]) -> float:
 
 
 def _group_numbers(answers: Iterable[str]) -> dict[str, int]:
-    """Each answer joins the earliest group whose first answer has its value, or else starts a group."""
+    """Returns each answer's group number. It joins the earliest group whose first answer has the same value."""
     groups: dict[str, int] = {}
     firsts: list[str] = []
     groups_by_key: dict[str | Fraction, list[int]] = defaultdict(list)

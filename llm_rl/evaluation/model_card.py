@@ -18,10 +18,12 @@ _ABOUT_THE_RECIPE = "Prompt the model as `data` describes. Rewards and data pass
 
 
 def model_card(target: Target) -> str:
+    """Returns the card as Markdown, with the metadata header that the Hugging Face hub reads."""
     if target.run is None or target.step is None:
         return "\n".join(["---", *_HEADER, "---", "", "Exported by llm-rl from a folder outside any run.", ""])
     run = RunFolder(target.run)
-    history, base = until(run.history(), target.step), run.start()["model"]["name"]
+    history = until(run.history(), target.step)
+    base = run.start()["model"]["name"]
     header = _HEADER + [f"base_model: {json.dumps(base)}"] * (not Path(base).is_absolute())
     rewards = ", ".join(dict.fromkeys(name for period in history for name in period.rewards))
     lines = ["---", *header, "---", "", f"Fine-tuned with llm-rl for {target.step} steps, on the rewards: {rewards}."]
@@ -33,7 +35,8 @@ def model_card(target: Target) -> str:
 def _scores(evaluations: EvaluationLog, step: int) -> Iterator[str]:
     yield "## Scores\n"
     if rows := [row for row in evaluations.rows() if row["step"] <= step]:
-        metric, last = wording.common_metric(rows), rows[-1]
+        metric = wording.common_metric(rows)
+        last = rows[-1]
         yield f"{wording.title(last, metric)} (main reward: {last['main_reward']}). Step 0 is the starting model.\n"
         yield f"| Step | {metric} | 95% interval | Problems | Replies without a score |\n|---|---|---|---|---|"
     for row in rows:
@@ -47,7 +50,7 @@ def _scores(evaluations: EvaluationLog, step: int) -> Iterator[str]:
 
 def _recipe(history: list[Period]) -> Iterator[str]:
     tree = history[0].recipe
-    tree = tree | {"sampling": tree["sampling"] | {"servers": None}}  # a card is made to be published
+    tree = tree | {"sampling": tree["sampling"] | {"servers": None}}  # addresses must not be published
     yield f"## Recipe\n\n{_ABOUT_THE_RECIPE}\n"
     yield _fenced(yaml_text(tree), "yaml")
     if changes := describe_changes(history):
@@ -56,5 +59,6 @@ def _recipe(history: list[Period]) -> Iterator[str]:
 
 
 def _fenced(text: str, language: str = "") -> str:
+    """Returns a Markdown code block whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}{language}\n{text}{fence}"

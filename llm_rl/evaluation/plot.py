@@ -1,4 +1,4 @@
-"""Scores over a run's steps, with their intervals."""
+"""Plots scores over a run's steps, with their intervals."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from llm_rl.records import Row
 
 @matplotlib.rc_context({"text.parse_math": False})
 def draw(results: Sequence[Row], path: Path) -> None:
-    """A panel for each data source. A run is a curve, and any other model a level line."""
+    """Saves a plot with a panel for each data source. A run is a curve, and any other model is a horizontal line."""
     panels: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in results:
         panels[row["data"]][row["run"] or row["target"]].append(row)

@@ -1,4 +1,4 @@
-"""A run's evaluations as its folder holds them. All rows of eval.jsonl were measured under the same conditions."""
+"""Reads the evaluations that a run made during training."""
 
 from collections.abc import Sequence
 
@@ -10,18 +10,21 @@ from llm_rl.runs.folder import RunFolder
 
 
 class EvaluationLog:
+    """A run's eval.jsonl and the replies behind it. All its rows were measured with the same settings."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
     def rows(self) -> list[Row]:
-        """By step."""
+        """Returns a row of scores for each evaluation, in the order of their steps."""
         return [self.in_todays_form(row) for row in self._folder.read("eval")]
 
     def replies(self, step: int) -> list[Row]:
+        """Returns the logged replies of the evaluation at this step."""
         return self._folder.read(f"rollouts/eval-{step}")
 
     def comparison(self, step: int | None = None) -> Row | None:
-        """That step, or else the last one evaluated, against the starting model. None if either is missing."""
+        """Compares a step, by default the last evaluated, with the starting model. Returns None if one is missing."""
         rows = {row["step"]: row for row in self._folder.read("eval")}
         step = max(rows, default=0) if step is None else step
         if not (step and {0, step} <= rows.keys() and (start := self.replies(0)) and (end := self.replies(step))):
@@ -30,12 +33,15 @@ class EvaluationLog:
         return {"step": step} | paired(Scores.of(end, main), Scores.of(start, main))
 
     def best(self) -> Row | None:
-        """The row of the checkpoint with the highest score; of equal ones, the earliest."""
+        """Returns the row of the saved checkpoint with the highest score. In a tie, the earliest wins."""
         saved = set(self._folder.checkpoint_steps())
         return best_of([row for row in self.rows() if row["step"] in saved])
 
     def in_todays_form(self, row: Row) -> Row:
-        """Format 1 kept only a pass rate, by another rule, so its rows are scored again from their replies."""
+        """Returns a row of eval.jsonl with today's keys.
+
+        Format 1 kept only a pass rate, which it defined differently, so its rows are scored again from their replies.
+        """
         if "score" in row:
             return row
         if not (replies := self.replies(row["step"])):
@@ -46,6 +52,6 @@ class EvaluationLog:
 
 
 def best_of(rows: Sequence[Row]) -> Row | None:
-    """An evaluation in which no reply was scored says nothing."""
+    """Returns the first row with the highest score, ignoring evaluations in which no reply was scored."""
     scored = (row for row in rows if row.get(f"reward/{row['main_reward']}", row["reward"]) is not None)
     return max(scored, key=lambda row: row["score"], default=None)

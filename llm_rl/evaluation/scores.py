@@ -16,17 +16,21 @@ PASS_RATE, MEAN_REWARD = "pass@1", "mean reward"
 
 @dataclass(frozen=True)
 class Scores:
-    """An evaluation's replies by problem, judged by the main reward."""
+    """An evaluation's replies, grouped by problem and scored by the main reward.
+
+    Scores.of(replies, "math").summary()  # {"score": 0.4, "interval": [0.34, 0.46], "metric": "pass@1", ...}
+    """
 
     problems: dict[object, list[Row]]
+    """Each problem's replies, as rows of the rollout log."""
     main_reward: str
-    """Its name. In a mixture whose problems have different ones, it names them all, as in "math or tests"."""
+    """The main reward's name. If a mixture's problems have different ones, it names them all: "math or tests"."""
     conditions: Row = field(default_factory=dict)
-    """What else another evaluation must share to be compared with this one, by the words for it in a message."""
+    """Other settings that an evaluation must share to be compared with this one. Messages show the keys."""
 
     @classmethod
     def of(cls, replies: Sequence[Row], main_reward: str, problem_key: str = "group", **conditions: Any) -> "Scores":
-        """`main_reward` stands for replies that do not name their own, as earlier releases logged them."""
+        """Groups replies by `problem_key`. `main_reward` is for rows from earlier releases, which do not name one."""
         problems: dict[object, list[Row]] = {}
         for reply in replies:
             problems.setdefault(reply[problem_key], []).append(reply)
@@ -35,23 +39,27 @@ class Scores:
 
     @cached_property
     def values(self) -> list[float]:
-        """Of the replies that were scored."""
+        """The main reward of each reply that has one."""
         return [value for reply in self._replies if (value := self._value(reply)) is not None]
 
     @cached_property
     def is_pass_or_fail(self) -> bool:
-        """A sum must also agree with its parts: full marks for form, with 0 or no score for the answer, add up to 1."""
+        """Whether every value is 0 or 1, so that their mean is a pass rate.
+
+        A weighted sum must also agree with each of its parts. Otherwise a reply with full marks for format, and 0 or
+        no score for its answer, would add up to 1 and pass.
+        """
         values = set(self.values)
         summed = (reply for reply in self._replies if self._main_reward_of(reply) == WEIGHTED_SUM)
         scored = [reply for reply in summed if self._value(reply) is not None]
         parts = [{name: part for name, part in reply["rewards"].items() if part is not None} for reply in scored]
         agree = all({*own.values()} == {reply["reward"]} for own, reply in zip(parts, scored, strict=True))
-        every_part_spoke = not scored or {name for own in parts for name in own} == scored[0]["rewards"].keys()
-        return values <= {0, 1} and agree and every_part_spoke
+        every_reward_scored = not scored or {name for own in parts for name in own} == scored[0]["rewards"].keys()
+        return values <= {0, 1} and agree and every_reward_scored
 
     @cached_property
     def lengths(self) -> tuple[float, int]:
-        """The length at which replies were cut off, which is infinite if none was, and that of the longest."""
+        """The length at which replies were cut off (infinity if none was), and the length of the longest reply."""
         cut_at = min((reply["tokens"] for reply in self._replies if reply.get("truncated")), default=math.inf)
         return cut_at, max(reply.get("tokens", 0) for reply in self._replies)
 
@@ -63,7 +71,7 @@ class Scores:
 
     @property
     def pass_rate(self) -> float | None:
-        """None where the main reward is graded."""
+        """The mean over problems of the share of replies that pass, or None if the main reward is not pass-or-fail."""
         return statistics.fmean(self.means.values()) if self.is_pass_or_fail else None
 
     @cached_property
@@ -77,6 +85,7 @@ class Scores:
         return self._means(self.floor)
 
     def means_with(self, floor: float) -> dict[object, float]:
+        """Returns each problem's mean, counting a reply without a score as `floor`."""
         return self.means if floor == self.floor or len(self.values) == len(self._replies) else self._means(floor)
 
     def _means(self, floor: float) -> dict[object, float]:
@@ -86,11 +95,13 @@ class Scores:
         }
 
     def passes(self, reply: Row) -> bool:
+        """Returns whether the reply's main reward is 1."""
         return self._value(reply) == 1
 
     def summary(self) -> Row:
-        """The keys that docs/evaluation.md lists under Scores."""
-        means, is_rate = list(self.means.values()), self.is_pass_or_fail
+        """Returns the score, its interval and the counts behind it. docs/evaluation.md lists the keys."""
+        means = list(self.means.values())
+        is_rate = self.is_pass_or_fail
         without_score = [reply for reply in self._replies if self._value(reply) is None]
         failed = sum("error" in reply for reply in without_score)
         return {
@@ -105,6 +116,7 @@ class Scores:
         }
 
     def _pass_rates(self, is_rate: bool) -> Row:
+        """Returns `majority`, and pass@k for each power of two and for the number of samples."""
         samples = len(next(iter(self.problems.values())))
         sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         if not is_rate:
@@ -129,6 +141,6 @@ class Scores:
 
 
 def _answer(reply: Row) -> str | None:
-    """Where no reward extracts answers, the whole reply is the answer."""
+    """Returns the answer that a reward extracted, or the whole reply if no reward extracts answers."""
     answer = reply.get("extracted", reply["completion"].strip())
     return None if answer is None else str(answer)

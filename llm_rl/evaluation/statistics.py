@@ -1,4 +1,4 @@
-"""Intervals and estimates for scores. The problem is the unit: more samples of it are not more problems."""
+"""Confidence intervals and estimates for scores. Each problem is one observation, however many replies it has."""
 
 import math
 from collections.abc import Sequence
@@ -16,36 +16,40 @@ _SKEWNESS_WEIGHT = 1.5
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include one that passed. It is unbiased."""
+    """Returns the unbiased estimate of pass@k: the chance that k samples, drawn without replacement, include a pass."""
     k = min(k, samples)
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def rate_interval(rates: Sequence[float]) -> Interval:
-    """95%, for the mean of each problem's rate. It is Wilson's, at the number of yes-or-no trials as telling as these.
+    """Returns the 95% interval for the mean of the problems' pass rates.
 
-    Rates between 0 and 1 vary less than such trials. But where few problems are solved, or few are not, the rare
-    problem that would add variance may just be missing, so the benefit is given only as those counts grow.
+    It is Wilson's interval with an effective sample size: the number of yes-or-no trials that would give the same
+    variance. Rates between 0 and 1 vary less than such trials, which narrows the interval. But if very few problems
+    are solved, or very few unsolved, a low variance may be luck, so the narrowing is phased in as those counts grow.
     """
-    count, mean = len(rates), float(np.mean(rates))
+    count = len(rates)
+    mean = float(np.mean(rates))
     rarer = count * min(mean, 1 - mean)
     dispersion = min(float(np.var(rates, ddof=1)) / (mean * (1 - mean)), 1) if rarer > 0 and count > 1 else 1
     dispersion += (1 - dispersion) / (1 + (rarer / 2) ** 2)
     spread = _quantile(0.95) ** 2 * dispersion / count
-    centre, half = mean + spread / 2, math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    centre = mean + spread / 2
+    half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     return max(min((centre - half) / (1 + spread), mean), 0), min(max((centre + half) / (1 + spread), mean), 1)
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
-    """95%, for the mean of each problem's graded score, on any scale.
+    """Returns the 95% interval for the mean of the problems' scores, which may be on any scale.
 
     Student's interval misses too often when scores are skewed or mostly zero, as a sample that lacks the rare large
     scores has both a low mean and a low variance. So each end allows for skewness, and for an extreme not yet seen.
     """
     scores = np.asarray(values, dtype=float)
-    mean, size = float(scores.mean()), float(np.abs(scores).max())
+    mean = float(scores.mean())
+    size = float(np.abs(scores).max())
     if np.ptp(scores) <= _ROUNDING_ERROR * size:
-        # Equal scores show no spread. Some share of problems may still differ, by as much as the score itself.
+        # All scores are equal, but some unseen problems may still differ, by as much as the score itself.
         half = rate_interval([0] * len(scores))[1] * (size or 1)
         return mean - half, mean + half
     deviations = scores / size - mean / size  # scaled, so that their powers neither overflow nor vanish
@@ -53,9 +57,10 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 
 def difference_interval(differences: Sequence[float], confidence: float = 0.95, *, is_rate: bool = True) -> Interval:
-    """For the mean of paired differences. One made-up win and one loss keep it honest where few problems differ.
+    """Returns the interval for the mean of paired differences.
 
-    Differences of rates lie between -1 and 1. Those of graded scores have no scale but their own, so if they are all
+    One artificial win and one loss are added, so that the interval is not too narrow where few problems differ.
+    Differences of pass rates lie between -1 and 1. Other scores have no known scale, so if their differences are all
     zero, the interval is (0, 0).
     """
     largest = float(max(map(abs, differences), default=0))
@@ -76,9 +81,11 @@ def _padded_interval(differences: Sequence[float], padding: float, quantile: flo
 
 
 def _upper_margin(deviations: np.ndarray) -> float:
-    """How far the true mean may lie above the sample's, given each score's deviation from the sample's."""
-    count, squares = len(deviations), deviations**2
-    # Near 1 if one problem holds all the variance, and near 0 if many share it. Few leave more room for a larger one.
+    """Returns how far the true mean may lie above the sample mean, given each score's deviation from that mean."""
+    count = len(deviations)
+    squares = deviations**2
+    # This is near 1 if one problem holds all the variance, and near 0 if many share it. The fewer that share it, the
+    # larger an unseen extreme may be.
     concentration = (squares**2).sum() / squares.sum() ** 2
     padded = np.append(deviations, deviations.max() * (1 + concentration))
     weights = np.append(np.ones(count), _UNSEEN_EXTREME_WEIGHT)
@@ -86,7 +93,7 @@ def _upper_margin(deviations: np.ndarray) -> float:
     centred = padded - shift
     variance = np.average(centred**2, weights=weights)
     skewness = np.average(centred**2 * centred, weights=weights) / variance**1.5
-    # As in Wilson's interval, the variance is that at the end itself, which skewness raises or lowers.
+    # As in Wilson's interval, the variance is taken at the interval's end, where skewness raises or lowers it.
     lean = _SKEWNESS_WEIGHT * skewness / math.sqrt(count)
     standard_errors = lean + math.hypot(lean, _student_quantile(0.95, count - 1))
     return float(shift + standard_errors * math.sqrt(variance / (weights.sum() - 1)))
@@ -98,7 +105,10 @@ def _quantile(confidence: float) -> float:
 
 @lru_cache
 def _student_quantile(confidence: float, degrees: int) -> float:
-    """Two-sided. With t = sqrt(degrees) * tan(angle), the angle's density is cos(angle) ** (degrees - 1)."""
+    """Returns the two-sided quantile of Student's t, by numerical integration.
+
+    With t = sqrt(degrees) * tan(angle), the angle's density is proportional to cos(angle) ** (degrees - 1).
+    """
     angles = np.linspace(0, math.pi / 2, 20_001)
     mass = np.append(0, np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (degrees - 1)))
     return math.sqrt(degrees) * math.tan(np.interp(confidence * mass[-1], mass, angles))
