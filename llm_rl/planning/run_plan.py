@@ -77,10 +77,6 @@ class RunPlan:
             source.load_state_dict({"prompts_seen": progress.prompts_seen, "unfinished": progress.unfinished})
         return source
 
-    def train_prompts(self, positions: Iterable[int]) -> list[Prompt]:
-        positions = list(positions)
-        return [taken.prompt for taken in self.prompt_source(Progress(unfinished=positions)).take(len(positions))]
-
     def last_step(self, step: int, prompts_used: int) -> int:
         """Returns the final step for a run that has come this far: the sooner of `run.steps` and `data.passes`."""
         steps, passes = self.recipe.run.steps, self.recipe.data.passes
