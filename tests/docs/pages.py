@@ -5,7 +5,9 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(str(path.relative_to(ROOT)) for folder in ("", "docs", "examples") for path in (ROOT / folder).glob("*.md"))
+PAGES = sorted(
+    str(path.relative_to(ROOT)) for folder in ("", "docs", "examples") for path in (ROOT / folder).glob("*.md")
+)
 
 
 def tokens_of(page):
@@ -15,4 +17,6 @@ def tokens_of(page):
 
 def code_blocks(page, *languages):
     """Returns the language and the text of each fenced block in one of these languages."""
-    return [(token.info, token.content) for token in tokens_of(page) if token.type == "fence" and token.info in languages]
+    return [
+        (token.info, token.content) for token in tokens_of(page) if token.type == "fence" and token.info in languages
+    ]
