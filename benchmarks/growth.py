@@ -20,6 +20,7 @@ from benchmarks.footprint import mixed
 from benchmarks.isolation import in_fresh_process
 from llm_rl.config.recipe_files import load_recipe
 from llm_rl.config.schema import Recipe
+from llm_rl.learner.micro_batches import Batcher
 from llm_rl.learner.update import Learner
 from llm_rl.planning.run_plan import plan_run
 from llm_rl.records import Group, Row
@@ -48,13 +49,13 @@ def measure(recipe: Recipe) -> Row:
 
         setattr(owner, name, timed)
 
-    for owner, name in ((EmbeddedSampler, "sample"), (Learner, "update"), (Learner, "_minibatches")):
+    for owner, name in ((EmbeddedSampler, "sample"), (Learner, "update"), (Batcher, "minibatches")):
         time_calls(owner, name)
     EmbeddedSampler._stopped = lambda *_: False  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as folder:
         run = [f"run={{dir: {folder}, steps: 2}}"]
         row = llm_rl.train(recipe, run, rewards=[reward_models.math_reward, mixed]).metrics[-1]
-    in_the_model = spent["sample"] + spent["update"] - spent["_minibatches"]
+    in_the_model = spent["sample"] + spent["update"] - spent["minibatches"]
     return {
         "teraoperations": update_floor(plan_run(recipe).model.config, groups, True, Ceilings(1e12, 1)),
         **{key: row[key] for key in ("step_seconds", "peak_memory_gib")},

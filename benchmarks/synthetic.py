@@ -48,7 +48,7 @@ def random_groups(recipe: Recipe, lengths: Lengths) -> list[Group]:
         completions = [Episode(tokens(lengths.completion), [], "end_token") for _ in range(recipe.sampling.group_size)]
         groups.append(Group(Prompt("", tokens(lengths.prompt)), completions, weight_version=0))
         rollouts = rollouts_of(groups[-1:], [[0.0] * len(completions)])
-        logprobs = scorer(scorer.prepare(rollouts), 1.0).split([len(rollout) for rollout in rollouts])
+        logprobs = scorer(scorer.prepare(rollouts), 1.0).split([rollout.trained_tokens for rollout in rollouts])
         for completion, values in zip(completions, logprobs, strict=True):
             completion.logprobs.extend(values.tolist())
     return groups

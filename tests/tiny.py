@@ -13,7 +13,7 @@ from llm_rl import train
 from llm_rl.config.recipe_files import load_recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS
-from llm_rl.learner.methods import choose_learner
+from llm_rl.learner.update import Learner
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.model import load_policy
 from llm_rl.policy.tensor_files import write_tensors
@@ -165,7 +165,7 @@ def policy_for(recipe, ranks=CPU):
 
 def learner_for(model, *overrides, ranks=CPU):
     recipe = recipe_for(model, *overrides)
-    return choose_learner(recipe, ranks)(policy_for(recipe, ranks), recipe, ranks)
+    return Learner(policy_for(recipe, ranks), recipe, ranks)
 
 
 def load_naive(folder):
@@ -183,7 +183,9 @@ def naive_logprobs(model, rollouts, temperature=1.0):
     return [chosen[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
 
 
-def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0):
+def make_rollouts(
+    model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, (12, 12, 1))), advantages=None, prefix=0
+):
     """`shape` lists a prompt's length with its completions' lengths. `model` stands as the sampler.
 
     `prefix` further tokens go before every prompt.
@@ -204,7 +206,7 @@ def make_rollouts(model=None, shape=((9, (1, 2, 14, 30, 31)), (1, (6, 3)), (17, 
 
 def naive_gradient(model, rollouts, denominator=None):
     """Of the first update's loss, where the ratio is 1 and the KL is 0: -sum(A log p) / denominator(rollout)."""
-    denominator = denominator or (lambda rollout: sum(map(len, rollouts)))
+    denominator = denominator or (lambda rollout: sum(each.trained_tokens for each in rollouts))
     pairs = zip(rollouts, naive_logprobs(model, rollouts), strict=True)
     return gradient_of(-sum(r.advantages[0] * logprobs.sum() / denominator(r) for r, logprobs in pairs), model)
 
@@ -260,7 +262,7 @@ def small_update_error(folder, ranks):
     """How far 100 bf16 steps at 1e-6, restored half-way, end from the same steps in fp32, relative to their path."""
     rollouts, moved = make_rollouts(shape=[(4, (6, 9))]), {}
     for rollout in rollouts:  # pins the sampler weight at its cap, so that the gradient barely drifts
-        rollout.episode.logprobs[:] = [-50.0] * len(rollout)
+        rollout.episode.logprobs[:] = [-50.0] * rollout.trained_tokens
     for dtype in ("float32", "bfloat16"):
         settings = (folder, f"model.dtype={dtype}", "algorithm.kl.coef=0")
         learner = learner_for(*settings, ranks=ranks)

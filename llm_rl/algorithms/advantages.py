@@ -1,4 +1,4 @@
-"""Advantages: each completion's reward against the others of its group, or against a critic's values."""
+"""Advantages: how much better a completion did than the rest of its group, or than a critic expected."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,16 +10,28 @@ Rewards = Sequence[float | None]
 
 
 def group_advantages(groups: Sequence[Rewards], config: AdvantageConfig) -> list[list[float]]:
-    """One advantage a reward. A missing reward gets zero and does not move the others. `gae` has none by completion."""
+    """Takes each group's rewards, and returns an advantage for each reward.
+
+    A missing reward gets zero and does not affect the others. Under `gae` the lists are empty, because the learner
+    computes advantages for each token.
+    """
     if config.type == "gae":
         return [[] for _ in groups]
     batch_std = _std([reward for group in groups for reward in group if reward is not None])
     return [_one_group(group, config, batch_std) for group in groups]
 
 
+def rollouts_in_loss(rollouts: Sequence[Rollout], config: AlgorithmConfig) -> list[Rollout]:
+    """Returns the rollouts that count in the loss: all of them, except cut-off ones under `mask_truncated`."""
+    return [rollout for rollout in rollouts if not (config.mask_truncated and rollout.episode.truncated)]
+
+
 def count_with_advantage(rollouts: Sequence[Rollout], config: AlgorithmConfig) -> int:
-    """How many reach the loss with something to teach. Under `gae` that takes only rewards that differ in the batch."""
-    kept = [rollout for rollout in rollouts if not (config.mask_truncated and rollout.episode.truncated)]
+    """Returns how many rollouts reach the loss with a non-zero advantage.
+
+    Under `gae`, every rollout with a reward counts, unless all rewards in the batch are equal.
+    """
+    kept = rollouts_in_loss(rollouts, config)
     if config.advantage.type != "gae":
         return sum(any(rollout.advantages) for rollout in kept)
     rewards = [rollout.reward for rollout in kept if rollout.reward is not None]
@@ -30,7 +42,7 @@ def _one_group(rewards: Rewards, config: AdvantageConfig, batch_std: float) -> l
     valid = [reward for reward in rewards if reward is not None]
     if len(valid) < 2:
         return [0.0] * len(rewards)
-    # statistics.mean is exact, so equal rewards leave no residue for the scale to blow up.
+    # statistics.mean is exact, so equal rewards give exact zeros, with no rounding error for the scale to magnify.
     mean = statistics.mean(valid)
     match config.type:
         case "grpo":
@@ -45,10 +57,15 @@ def _one_group(rewards: Rewards, config: AdvantageConfig, batch_std: float) -> l
 
 
 def generalised_advantages(reward: float | None, values: Sequence[float], config: AdvantageConfig) -> list[float]:
-    """One a token, from the value of the state before each. The reward comes with the last."""
+    """Returns GAE's advantage for each token, given the value of the state before each.
+
+    The last token earns `reward`. Without a reward, all advantages are zero.
+    """
     if reward is None:
         return [0.0] * len(values)
-    advantages, advantage, ahead = [], 0.0, reward
+    advantages = []
+    advantage = 0.0
+    ahead = reward  # the token's own reward, plus the discounted value of the state after it
     for value in reversed(values):
         advantage = ahead - value + config.gamma * config.lam * advantage
         advantages.append(advantage)

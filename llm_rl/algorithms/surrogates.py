@@ -56,7 +56,7 @@ def spo(log_ratio: Tensor, advantages: Tensor, config: SpoLoss) -> Tensor:
     return quadratic + slope_at_cap * (log_ratio - log_cap).relu()
 
 
-def by_completion(log_ratio: Tensor, lengths: Tensor) -> Tensor:
+def completion_means(log_ratio: Tensor, lengths: Tensor) -> Tensor:
     """Each token gets its completion's mean as its value. It keeps its own gradient, so its advantage may differ."""
     means = torch.segment_reduce(log_ratio.detach(), "mean", lengths=lengths, unsafe=True)
     return means.repeat_interleave(lengths, output_size=len(log_ratio)) + (log_ratio - log_ratio.detach())

@@ -8,7 +8,7 @@ from transformers import TrainerState
 import reward_models
 from llm_rl.config.schema import Recipe
 from llm_rl.errors import InputError, printable
-from llm_rl.learner.methods import choose_learner
+from llm_rl.learner.methods import check_method
 from llm_rl.planning.disk_estimate import DiskPlan
 from llm_rl.planning.launch_configs import planned_ranks
 from llm_rl.planning.memory_estimate import MemoryEstimate
@@ -26,7 +26,7 @@ def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_
     ranks, folder = planned_ranks(launch, processes, gpu_gib), RunFolder(recipe.run.dir)
     past = Past.of(folder)
     plan = plan_run(recipe, **vars(past))
-    choose_learner(recipe, ranks)
+    check_method(recipe, ranks)
     backend = choose_backend(recipe, plan.model, ranks)
     check_same_run(folder, plan)
     check_writable(folder.path, "Set another run.dir.")

@@ -29,7 +29,7 @@ class Engine(Protocol):
     def step(self) -> float:
         """Clips, applies and clears the gradient, and returns its norm. If that is not finite, nothing changes."""
 
-    def settle(self) -> None:
+    def finish_passes(self) -> None:
         """Comes between the last pass and any other use of the weights."""
 
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
@@ -76,7 +76,7 @@ class TorchEngine:
         self.optimizer.zero_grad()
         return norm.item()
 
-    def settle(self) -> None:
+    def finish_passes(self) -> None:
         pass
 
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:

@@ -37,7 +37,7 @@ class ZeroEngine:
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
-    def settle(self) -> None:
+    def finish_passes(self) -> None:
         # After a forward pass alone, weights are still on their way for a backward one, and cannot be gathered.
         if self._ranks.sharding.stage == 3:
             self._engine.optimizer.empty_partition_cache()

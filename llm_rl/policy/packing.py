@@ -1,4 +1,4 @@
-"""Dividing rollouts over ranks and micro-batches, and laying a micro-batch out with each prompt once."""
+"""Divides rollouts among ranks and micro-batches, and packs a micro-batch so that each prompt appears once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,26 +9,35 @@ from llm_rl.records import Rollout
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The rows of a packed sequence that one prompt or completion takes, and the rows of the prompt before it."""
+    """The rows that one prompt or one completion takes in a packed sequence. A row is one token's position in it."""
 
     rows: range
     prefix: Sequence[int] = ()
+    """The earlier rows that it also attends to: a completion's prompt, or a prompt's shared prefix."""
 
 
 @dataclass
 class Layout:
-    """Prompts and completions in one row of tokens, with no padding."""
+    """Prompts and completions packed into one sequence, with no padding.
 
-    prefix: int = 0
-    """The tokens before the first span, which are computed apart. Only `spans` counts them in its row numbers."""
+    The prompt [7, 8] with the completions [1, 2, 3] and [4, 5] becomes:
+
+        token_ids        [7, 8, 1, 2, 4]
+        positions        [0, 1, 2, 3, 2]
+        predicting_rows  [1, 2, 3, 1, 4]
+    """
+
+    prefix_length: int = 0
+    """The length of a shared prefix that is computed separately. Only the row numbers in `spans` count its rows."""
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     predicting_rows: list[int] = field(default_factory=list)
-    """For each completion token in turn, the row whose output predicts it."""
+    """For each token that the policy drew, in order, the row whose output predicts it."""
 
     def add(self, token_ids: Sequence[int], prefix: Sequence[int] = ()) -> range:
-        start = self.prefix + len(self.token_ids)
+        """Appends tokens that follow the rows in `prefix`, and returns their own rows."""
+        start = self.prefix_length + len(self.token_ids)
         rows = range(start, start + len(token_ids))
         self.token_ids += token_ids
         self.positions += range(len(prefix), len(prefix) + len(rows))
@@ -37,50 +46,57 @@ class Layout:
         return rows
 
 
-def lay_out(rollouts: Sequence[Rollout], prefix: int = 0) -> Layout:
-    layout = Layout(prefix)
+def lay_out(rollouts: Sequence[Rollout], prefix_length: int = 0) -> Layout:
+    """Packs `rollouts`, leaving out the first `prefix_length` tokens of each prompt.
+
+    Consecutive rollouts with the same prompt share one copy of it.
+    """
+    layout = Layout(prefix_length)
+    prefix = range(prefix_length)
     for prompt_ids, siblings in groupby(rollouts, key=lambda rollout: rollout.prompt_ids):
-        prompt = [*range(prefix), *layout.add(prompt_ids[prefix:], range(prefix))]
+        prompt = [*prefix, *layout.add(prompt_ids[prefix_length:], prefix)]
         for rollout in siblings:
             # The prompt's last row predicts the first token, and the last token predicts nothing.
             rows = layout.add(rollout.episode.token_ids[:-1], prompt)
-            layout.predicting_rows += [row - prefix for row in (prompt[-1], *rows)]
+            layout.predicting_rows += [row - prefix_length for row in rollout.episode.only_drawn((prompt[-1], *rows))]
     return layout
 
 
 @dataclass
 class _Bundle:
+    """Indices of rollouts that stay together, and the number of positions that they take."""
+
     members: list[int]
     tokens: int
 
 
-def plan_micro_batches(rollouts: Sequence[Rollout], budget: int, ranks: int, shared: bool) -> list[list[list[int]]]:
-    """Indices into `rollouts`, by rank and micro-batch. Empty micro-batches give every rank the same number.
+def plan_micro_batches(rollouts: Sequence[Rollout], budget: int, ranks: int, packed: bool) -> list[list[list[int]]]:
+    """Returns indices into `rollouts`, as `plan[rank][micro_batch]`.
 
-    `shared` says that a prompt is computed once; otherwise every rollout is a row, padded to the longest.
-    A micro-batch exceeds `budget` only where one rollout does so alone.
+    A micro-batch has at most `budget` positions, unless one rollout alone is longer. With `packed`, rollouts share
+    their prompt. Otherwise each is a row, padded to the longest. Empty micro-batches give every rank the same number.
     """
-    if shared:
+    if packed:
         total = sum(piece.tokens for piece in _pieces(rollouts, budget))
         pieces = _pieces(rollouts, min(budget, -(-total // ranks)))
     else:
-        pieces = [_Bundle([index], len(r.prompt_ids) + len(r) - 1) for index, r in enumerate(rollouts)]
+        pieces = [_Bundle([index], len(r.prompt_ids) + r.computed_positions) for index, r in enumerate(rollouts)]
     shares: list[list[_Bundle]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
         lightest = loads.index(min(loads))
         shares[lightest].append(piece)
         loads[lightest] += piece.tokens
-    plans = [_first_fit(share, budget) if shared else _padded_rows(share, budget) for share in shares]
+    plans = [_first_fit(share, budget) if packed else _padded_rows(share, budget) for share in shares]
     passes = max(map(len, plans))
     return [plan + [[] for _ in range(passes - len(plan))] for plan in plans]
 
 
 def _pieces(rollouts: Sequence[Rollout], budget: int) -> list[_Bundle]:
-    """Runs of rollouts with one prompt, cut where they would outgrow the budget."""
+    """Returns runs of rollouts that share a prompt, cut wherever a run would exceed the budget."""
     pieces: list[_Bundle] = []
     for index, rollout in enumerate(rollouts):
-        own = len(rollout) - 1
+        own = rollout.computed_positions
         if not index or rollout.prompt_ids != rollouts[index - 1].prompt_ids or pieces[-1].tokens + own > budget:
             pieces.append(_Bundle([], len(rollout.prompt_ids)))
         pieces[-1].members.append(index)
@@ -100,7 +116,8 @@ def _first_fit(pieces: list[_Bundle], budget: int) -> list[list[int]]:
 
 
 def _padded_rows(longest_first: list[_Bundle], budget: int) -> list[list[int]]:
-    batches, start = [], 0
+    batches = []
+    start = 0
     while start < len(longest_first):
         stop = start + max(1, budget // longest_first[start].tokens)
         batches.append([row.members[0] for row in longest_first[start:stop]])

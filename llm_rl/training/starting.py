@@ -8,7 +8,8 @@ from llm_rl.config.schema import Recipe
 from llm_rl.distributed import interrupts
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.evaluation.in_training import begin_evaluations, find_backlog, work_off
-from llm_rl.learner.methods import choose_learner
+from llm_rl.learner.methods import check_method
+from llm_rl.learner.update import Learner
 from llm_rl.planning.disk_estimate import DiskPlan
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_settings import fitted_recipe, refitted_recipe
@@ -49,7 +50,8 @@ def run_recipe(
 
 
 def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> None:
-    learner_type, backend = choose_learner(plan.recipe, ranks), choose_backend(plan.recipe, plan.model, ranks)
+    check_method(plan.recipe, ranks)
+    backend = choose_backend(plan.recipe, plan.model, ranks)
     progress = ranks.on_main(lambda: _claim(folder, plan))
     step, last_step = progress.step, plan.last_step(progress.step, progress.prompts_used)
     changes = ranks.on_main(lambda: changed_settings(folder, plan, step, last_step))
@@ -70,7 +72,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
         if recipe.memory.activation_checkpointing:
             policy.recompute_activations()
         sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, plan.longest_rollout)))
-        learner = learner_type(policy, recipe, ranks)
+        learner = Learner(policy, recipe, ranks)
         collector = (ServerCollector if backend == "server" else Collector)(
             plan, ranks, sampler, policy.weights, progress
         )

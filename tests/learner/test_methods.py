@@ -15,7 +15,7 @@ from llm_rl.algorithms.steering import steered
 from llm_rl.config.schema import AdvantageConfig
 from llm_rl.distributed.sharding import Sharding
 from llm_rl.learner import trpo
-from llm_rl.learner.methods import choose_learner
+from llm_rl.learner.methods import check_method
 from tests import tiny
 from tests.run_folders import masters, repeatable
 
@@ -32,7 +32,7 @@ def distributions(model, rollouts, weights):
     rows = []
     for rollout in rollouts:
         token_ids = torch.tensor([[*rollout.prompt_ids, *rollout.episode.token_ids[:-1]]])
-        rows.append(functional_call(model, weights, (token_ids,)).logits[0, -len(rollout) :].log_softmax(1))
+        rows.append(functional_call(model, weights, (token_ids,)).logits[0, -rollout.trained_tokens :].log_softmax(1))
     return torch.cat(rows)
 
 
@@ -89,14 +89,14 @@ def test_a_rejected_trpo_step_leaves_the_weights_as_they_were(llama, monkeypatch
 
 def test_trpo_refuses_sharding(llama):
     with pytest.raises(llm_rl.InputError, match="one process"):
-        choose_learner(tiny.recipe_for(llama, TRPO), replace(tiny.CPU, sharding=Sharding(2)))
+        check_method(tiny.recipe_for(llama, TRPO), replace(tiny.CPU, sharding=Sharding(2)))
 
 
 @given(st.floats(-2, 2), st.lists(st.floats(-2, 2), min_size=1, max_size=9), st.floats(0, 1), st.floats(0, 1))
-def test_gae_is_the_discounted_sum_of_surprises(reward, values, gamma, lam):
+def test_gae_is_the_discounted_sum_of_td_errors(reward, values, gamma, lam):
     ahead = [gamma * value for value in values[1:]] + [reward]
-    surprises = [after - before for after, before in zip(ahead, values, strict=True)]
-    expected = [sum((gamma * lam) ** k * s for k, s in enumerate(surprises[t:])) for t in range(len(values))]
+    errors = [after - before for after, before in zip(ahead, values, strict=True)]
+    expected = [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(values))]
     actual = generalised_advantages(reward, values, AdvantageConfig(gamma=gamma, lam=lam))
     assert actual == pytest.approx(expected, abs=1e-9)
 
@@ -109,12 +109,13 @@ def test_the_critics_update_has_the_naive_gradient(model_folder, architecture):
     model.value_head = torch.nn.Linear(128, 1)
     learner.policy.module.value_head.load_state_dict(model.value_head.state_dict())
     rollouts = [replace(r, reward=reward) for r, reward in zip(tiny.make_rollouts(model, FEW), rewards, strict=True)]
+    tokens = sum(rollout.trained_tokens for rollout in rollouts)
     loss = 0
     for rollout, logprobs in zip(rollouts, tiny.naive_logprobs(model, rollouts), strict=True):
         hidden = model.base_model(torch.tensor([[*rollout.prompt_ids, *rollout.episode.token_ids[:-1]]]))[0]
-        values = model.value_head(hidden[0, -len(rollout) :])[:, 0]
+        values = model.value_head(hidden[0, -rollout.trained_tokens :])[:, 0]
         gae = torch.tensor(generalised_advantages(rollout.reward, values.tolist(), learner.recipe.algorithm.advantage))
-        loss += (0.5 * (values - values.detach() - gae) ** 2 - gae * logprobs).sum() / sum(map(len, rollouts))
+        loss += (0.5 * (values - values.detach() - gae) ** 2 - gae * logprobs).sum() / tokens
     learner.update(rollouts, lr=1e-4)
     assert tiny.relative_error(tiny.applied_gradient(learner), tiny.gradient_of(loss, model)) < 1e-4
     assert not any("value_head" in name for name, _ in learner.policy.weights())

@@ -17,7 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def count_tokens(learner):
-    """Of each pass through the policy."""
+    """Returns a list that records the number of tokens in each pass through the policy."""
     counts = []
     embedding = learner.policy.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, output: counts.append(inputs[0].numel()))
@@ -56,7 +56,7 @@ def test_completions_longer_than_their_prompts_in_the_fused_kernel(llama, monkey
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}", "{rank: 4, targets: [q_proj]}"])
 @pytest.mark.parametrize("method", ["loss: {type: adaptive_kl}", "advantage: {type: gae}"])
-def test_no_pass_sees_the_stem_of_other_weights(llama, monkeypatch, method, lora, recompute):
+def test_no_pass_sees_a_prefix_computed_with_other_weights(llama, monkeypatch, method, lora, recompute):
     """The reference, each mini-batch and each epoch have weights of their own."""
     algorithm = f"algorithm={{{method}, kl: {{coef: 0.5}}, epochs: 2, minibatches: 2}}"
     rollouts = [replace(r, reward=r.advantages[0]) for r in tiny.make_rollouts(tiny.load_naive(llama), prefix=40)]
@@ -70,7 +70,7 @@ def test_no_pass_sees_the_stem_of_other_weights(llama, monkeypatch, method, lora
         return sum(counts), reports[-1], tiny.snapshot(learner, "exp_avg")
 
     tokens, report, moments = train()
-    monkeypatch.setattr("llm_rl.learner.update.prefix_worth_sharing", lambda *_: ())
+    monkeypatch.setattr("llm_rl.learner.micro_batches.prefix_worth_sharing", lambda *_: ())
     plain_tokens, plain_report, plain_moments = train()
     assert tokens < plain_tokens
     assert report == pytest.approx(plain_report, rel=5e-3)
@@ -92,7 +92,7 @@ def rollouts_for(prompts):
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=5), min_size=2, max_size=3))
-def test_the_stem_is_the_longest_start_that_leaves_each_prompt_a_token(prompts):
+def test_the_prefix_is_the_longest_start_that_leaves_each_prompt_a_token(prompts):
     prefix = prefix_worth_sharing(rollouts_for(prompts), [[[index] for index in range(len(prompts))]], budget=1)
     starts = [prompts[0][:length] for length in range(min(map(len, prompts)))]
     assert list(prefix) == [start for start in starts if all(prompt[: len(start)] == start for prompt in prompts)][-1]
@@ -102,20 +102,20 @@ def test_the_stem_is_the_longest_start_that_leaves_each_prompt_a_token(prompts):
     ("length", "copies", "ranks", "is_shared"),
     [(25, 8, 1, False), (2000, 1, 1, False), (100, 8, 1, True), (100, 8, 2, False), (700, 8, 2, True)],
 )
-def test_a_stem_that_saves_little_stays_in_its_prompts(length, copies, ranks, is_shared):
+def test_a_prefix_that_saves_little_stays_in_its_prompts(length, copies, ranks, is_shared):
     rollouts = rollouts_for([[0] * length + [index] for index in range(copies * ranks)])
     plan = [[list(range(rank, len(rollouts), ranks))] for rank in range(ranks)]
     assert bool(prefix_worth_sharing(rollouts, plan, budget=2048)) == is_shared
 
 
-def test_a_model_whose_rotation_follows_the_length_gets_no_stem(tmp_path):
+def test_a_model_whose_rotation_follows_the_length_shares_no_prefix(tmp_path):
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 21}
     folder = tiny.save_model(tmp_path, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
     rollouts = tiny.make_rollouts(tiny.load_naive(folder), prefix=20)
     assert tiny.learner_for(folder, BUDGET).update(rollouts, lr=0).sampler_gap < 1e-4
 
 
-def test_checkpointed_layers_keep_nothing_through_the_stems_backward_pass(llama):
+def test_checkpointed_layers_keep_nothing_through_the_backward_pass_of_the_prefix(llama):
     learner, inputs, alive = tiny.learner_for(llama, BUDGET), [], []
     learner.policy.recompute_activations()
     first, last = learner.policy.model.model.layers

@@ -35,7 +35,7 @@ def test_uneven_lengths_give_the_one_pass_gradient_at_any_budget(llama, naive, a
     report = learner.update(rollouts, lr=1e-3)
     denominators = {
         "token": None,
-        "completion": lambda r: len(rollouts) * len(r),
+        "completion": lambda r: len(rollouts) * r.trained_tokens,
         "constant": lambda r: len(rollouts) * 8,
     }
     expected = tiny.naive_gradient(naive, rollouts, denominators[aggregation])
@@ -140,7 +140,7 @@ def test_zero_advantages_are_skipped_but_stay_in_the_denominator(llama, naive):
     assert tiny.relative_error(tiny.applied_gradient(learner), tiny.naive_gradient(naive, rollouts)) < 1e-4
 
 
-def test_a_flat_batch_takes_no_step_unless_the_kl_penalty_has_a_say(llama, naive):
+def test_a_flat_batch_takes_no_step_unless_there_is_a_kl_penalty(llama, naive):
     rollouts = tiny.make_rollouts(naive, [(4, (3, 5))], advantages=[0, 0])
     without, with_kl = tiny.learner_for(llama, NO_KL, "optimizer.weight_decay=0.1"), tiny.learner_for(llama)
     before = tiny.snapshot(without)
@@ -151,7 +151,7 @@ def test_a_flat_batch_takes_no_step_unless_the_kl_penalty_has_a_say(llama, naive
     assert with_kl.update(rollouts, lr=1e-2).grad_norm > 0
 
 
-def test_masked_completions_leave_the_loss_and_its_denominator(llama, naive):
+def test_cut_off_completions_can_leave_the_loss_and_its_denominator(llama, naive):
     *finished, last = tiny.make_rollouts(naive)
     cut_off = dataclasses.replace(last, episode=dataclasses.replace(last.episode, stop_reason="length"))
     learner = tiny.learner_for(llama, "algorithm.mask_truncated=true")

@@ -66,7 +66,7 @@ def measured(request, run_ranks):
 @DEEPSPEED
 def test_every_rank_holds_the_one_pass_gradient(measured):
     for results in measured:
-        assert len(results["gradients"]) >= 14
+        assert len(results["gradients"]) >= 16
         assert max(results["gradients"].values()) < 1e-4, results["gradients"]
 
 

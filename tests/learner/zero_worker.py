@@ -17,11 +17,12 @@ from llm_rl.learner.zero import ZeroEngine
 from llm_rl.policy import shards
 from llm_rl.policy.shared_prefix import SharedPrefix
 from tests import tiny
+from tests.learner import masks
 
 SMALL = "memory.micro_batch_tokens=40"
 LORA = "model.lora={rank: 4}"
 UNEVEN = [(9, (30, 29, 28)), (3, (2,))]
-STEMMED = [(3, (12,))] * 5  # on two or three ranks, one ends with a filler
+FIVE_PROMPTS = [(3, (12,))] * 5  # on two or three ranks, one ends with a filler
 
 
 class AsIfLarge(Sharding):
@@ -43,28 +44,32 @@ MODES = {
 }
 
 
-def gradient_error(ranks, folder, *overrides, recompute=False, **batch):
-    """Against a naive one-pass gradient, computed on this rank alone."""
+def gradient_error(ranks, folder, *overrides, recompute=False, masked=False, **batch):
+    """Returns the sharded gradient's error against a naive one-pass gradient, computed on this rank alone."""
     recipe = tiny.recipe_for(folder, SMALL, *overrides)
     alone = tiny.policy_for(recipe)
     naive = alone.model
     naive.set_attn_implementation("eager")
-    rollouts, policy = tiny.make_rollouts(naive, **batch), tiny.policy_for(recipe, ranks)
+    rollouts = tiny.make_rollouts(naive, **batch)
+    if masked:
+        rollouts = masks.with_random_masks(rollouts)
+    policy = tiny.policy_for(recipe, ranks)
     assert type(policy.scorer) is type(alone.scorer), "sharding must not cost a model its fast path"
     if recompute:
         policy.recompute_activations()
     learner = Learner(policy, recipe, ranks)
     assert isinstance(learner.engine, ZeroEngine)
-    report, expected = learner.update(rollouts, lr=1e-3), tiny.naive_gradient(naive, rollouts)
+    report = learner.update(rollouts, lr=1e-3)
+    expected = (masks if masked else tiny).naive_gradient(naive, rollouts)
     norm = math.sqrt(sum(gradient.square().sum() for gradient in expected.values()))
     return max(tiny.relative_error(tiny.applied_gradient(learner), expected), abs(report.grad_norm / norm - 1))
 
 
 @contextmanager
-def always_a_stem():
+def always_sharing_a_prefix():
     with (
-        patch("llm_rl.learner.update.prefix_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20]),
-        patch("llm_rl.learner.update.SharedPrefix", wraps=SharedPrefix) as made,
+        patch("llm_rl.learner.micro_batches.prefix_worth_sharing", lambda rollouts, *_: rollouts[0].prompt_ids[:20]),
+        patch("llm_rl.learner.micro_batches.SharedPrefix", wraps=SharedPrefix) as made,
     ):
         yield
     made.assert_called()
@@ -82,11 +87,13 @@ def gradient_errors(ranks, folders):
         batch = {"shape": [(9, (30,) * 6)], "advantages": [float(index == position) for index in range(6)]}
         errors[f"only signal in {position}"] = gradient_error(ranks, folders["tied"], **batch)
     lone = {"shape": UNEVEN, "advantages": [0, 0, 1, 0]}
-    with always_a_stem():
-        stemmed = {"shape": STEMMED, "stem": 20}
-        errors["stem, experts"] = gradient_error(ranks, folders["experts"], **stemmed)
-        errors["stem, recomputed"] = gradient_error(ranks, folders["tied"], recompute=True, **stemmed)
-        errors["stem, lora"] = gradient_error(ranks, folders["untied adapter"], LORA, **stemmed)
+    with always_sharing_a_prefix():
+        prefixed = {"shape": FIVE_PROMPTS, "prefix": 20}
+        errors["shared prefix, experts"] = gradient_error(ranks, folders["experts"], **prefixed)
+        errors["shared prefix, recomputed"] = gradient_error(ranks, folders["tied"], recompute=True, **prefixed)
+        errors["shared prefix, lora"] = gradient_error(ranks, folders["untied adapter"], LORA, **prefixed)
+        errors["shared prefix, masked"] = gradient_error(ranks, folders["tied"], masked=True, **prefixed)
+    errors["plain path, masked"] = gradient_error(ranks, folders["recurrent"], masked=True, shape=UNEVEN)
     errors["idle ranks"] = gradient_error(ranks, folders["tied"], "algorithm.kl.coef=0", **lone)
     return errors
 
@@ -94,7 +101,7 @@ def gradient_errors(ranks, folders):
 def lopsided_error(ranks, folder):
     """The ranks have 3, 1 and 0 micro-batches."""
     plan = [[[0], [1], [2]], [[3], [], []], [[], [], []]][: ranks.size]
-    with patch("llm_rl.learner.update.plan_micro_batches", lambda *_: plan):
+    with patch("llm_rl.learner.micro_batches.plan_micro_batches", lambda *_: plan):
         return gradient_error(ranks, folder, shape=UNEVEN)
 
 
@@ -103,7 +110,7 @@ def accumulation_error(ranks, folder):
     gradients = []
     for copies in (1, 16):
         learner = tiny.learner_for(folder, SMALL, "model.dtype=bfloat16", "algorithm.kl.coef=0", ranks=ranks)
-        rollouts = tiny.make_rollouts(shape=[(1, (38,))])  # a longer prompt would be a stem, which rounds otherwise
+        rollouts = tiny.make_rollouts(shape=[(1, (38,))])  # a longer prompt would be shared, and round differently
         learner.update(rollouts * copies * ranks.size, lr=1e-4)
         gradients.append(tiny.applied_gradient(learner))
     return tiny.relative_error(*gradients)
@@ -137,7 +144,7 @@ def moments_after_a_restore(ranks, folder, settings, rollouts):
 
 
 def method_errors(ranks, folder, method, lora="null", prefix=0):
-    """After several updates: against one process, and with a restore between them against none."""
+    """Returns two errors after two updates: sharded against one process, and restored half-way against unbroken."""
     settings = SMALL, f"algorithm={{{method}, kl: {{target: 0.01}}, entropy_bonus: 0.01, minibatches: 2}}"
     settings += (f"model.lora={lora}",)
     rollouts = tiny.make_rollouts(tiny.load_naive(folder), UNEVEN, prefix=prefix)
@@ -153,7 +160,7 @@ def method_errors(ranks, folder, method, lora="null", prefix=0):
 
 
 def most_gathered(ranks, folder):
-    """The largest share of the weights that is whole at once: after loading, and while they are streamed."""
+    """Returns the largest share of the weights that is gathered at once, after loading and while they are streamed."""
     policy, largest = tiny.policy_for(tiny.recipe_for(folder), ranks), 0
     parameters = list(policy.model.parameters())
     held = sum(parameter.numel() for parameter in (*parameters, *policy.frozen_copy.parameters()))
@@ -175,7 +182,7 @@ def streamed_after_a_forward_pass(ranks, folder):
 
 
 def start_errors(ranks, folder, *overrides):
-    """Of a bf16 run's masters, of what it would save, and of its reference, against an fp32 run in one process."""
+    """Returns a bf16 run's errors against an fp32 run in one process: in its masters, its saved weights and its KL."""
     exact = {name: tensor.clone() for name, tensor in tiny.learner_for(folder, *overrides).weights_to_save()}
     learner = tiny.learner_for(folder, SMALL, "model.dtype=bfloat16", *overrides, ranks=ranks)
     masters, saved = tiny.snapshot(learner), {name: tensor.clone() for name, tensor in learner.weights_to_save()}
@@ -217,8 +224,8 @@ def measure(ranks, folders):
         critic = "advantage: {type: gae}"
         results["methods"] = {method: method_errors(ranks, tied, method) for method in (*tiny.FIRST_ORDER, critic)}
         results["methods"]["critic with lora"] = method_errors(ranks, tied, critic, "{rank: 4}")
-        with always_a_stem():
-            results["methods"]["critic with a stem"] = method_errors(ranks, tied, critic, prefix=20)
+        with always_sharing_a_prefix():
+            results["methods"]["critic with a shared prefix"] = method_errors(ranks, tied, critic, prefix=20)
     if ranks.sharding.stage == 3:
         results["refusal"] = refusal(ranks, folders["one layer too many"])
         results["most gathered"] = most_gathered(ranks, tied)

@@ -17,7 +17,7 @@ def scored_in_micro_batches(scorer, rollouts, budget, temperature):
     scores = {}
     for indices in plan_micro_batches(rollouts, budget, 1, isinstance(scorer, FastScorer))[0]:
         logprobs = scorer(scorer.prepare([rollouts[i] for i in indices]), temperature)
-        scores.update(zip(indices, logprobs.split([len(rollouts[i]) for i in indices]), strict=True))
+        scores.update(zip(indices, logprobs.split([rollouts[i].trained_tokens for i in indices]), strict=True))
     return torch.cat([scores[index] for index in range(len(rollouts))])
 
 

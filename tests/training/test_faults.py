@@ -20,6 +20,7 @@ import llm_rl.training.loop
 from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import write_recipe
 from llm_rl.learner.engine import STATE_KINDS
+from llm_rl.learner.policy_runner import PolicyRunner
 from tests import tiny
 from tests.launching import wait_until
 from tests.run_folders import contents, masters, metrics, repeatable, saved_steps
@@ -112,10 +113,8 @@ def test_a_signal_abandons_sampling(recipe, monkeypatch, backend):
 
 
 def test_a_signal_during_the_update_lets_it_finish(recipe, monkeypatch):
-    step = llm_rl.training.loop.Learner._step
-    monkeypatch.setattr(
-        "llm_rl.training.loop.Learner._step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or step(*a)
-    )
+    step = PolicyRunner.step
+    monkeypatch.setattr(PolicyRunner, "step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or step(*a))
     with pytest.raises(KeyboardInterrupt):
         llm_rl.train(recipe)
     assert (saved_steps(recipe), metrics(recipe)[-1]["optimizer_steps"]) == ([1], 2)
@@ -209,14 +208,15 @@ def test_out_of_memory_names_the_setting_and_the_run_resumes_with_it(recipe, mon
     """From step 4 on, a micro-batch of more than 40 tokens asks the real allocator for too much."""
     if device == "cuda":
         monkeypatch.delenv("ACCELERATE_USE_CPU")
-    forward = llm_rl.training.loop.Learner._forward
+    forward = PolicyRunner.logprobs
 
-    def greedy_forward(learner, batch):
-        if learner.optimizer_steps >= 6 and batch.inputs.token_ids.numel() > 40:
+    def greedy_forward(runner, batch, *model):
+        has_taken_six_steps = any(state["step"] >= 6 for state in runner.engine.optimizer.state.values())
+        if has_taken_six_steps and not model and batch.inputs.token_ids.numel() > 40:
             torch.empty(1 << 60, dtype=torch.uint8, device=device)
-        return forward(learner, batch)
+        return forward(runner, batch, *model)
 
-    monkeypatch.setattr("llm_rl.training.loop.Learner._forward", greedy_forward)
+    monkeypatch.setattr(PolicyRunner, "logprobs", greedy_forward)
     with pytest.raises(llm_rl.TrainingError, match=r"Out of memory in the update(.|\n)*micro_batch_tokens=40"):
         llm_rl.train(recipe, ["memory.micro_batch_tokens=80"])
     assert saved_steps(recipe) == [2, 3]

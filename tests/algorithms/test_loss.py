@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_rl.algorithms.kl import kl_estimate, kl_penalty
-from llm_rl.algorithms.objective import token_objective
+from llm_rl.algorithms.loss import LossInputs, token_objective
 from llm_rl.algorithms.surrogates import surrogate
 from llm_rl.config.schema import (
     AdaptiveKlLoss,
@@ -23,6 +23,18 @@ LOSSES = [ClipLoss(), ClipLoss(dual_clip=None), SpoLoss(), SpoLoss(cap=None)]
 LOSSES += [PlainClipLoss(), CispoLoss(), GspoLoss(), AdaptiveKlLoss(), TvLoss()]
 ratios = st.floats(0.01, 50)
 nonzero = st.floats(0.01, 5) | st.floats(-5, -0.01)
+
+
+def inputs_of(logprobs, old, sampler, advantages, lengths, reference=None):
+    return LossInputs(
+        logprobs=logprobs,
+        old_logprobs=old,
+        sampler_logprobs=sampler,
+        reference_logprobs=reference,
+        advantages=advantages,
+        weights=torch.ones_like(old),
+        lengths=lengths,
+    )
 
 
 def value_and_slope(config, ratio, advantage):
@@ -71,7 +83,7 @@ def test_extreme_log_ratios_give_finite_gradients(loss):
     policy, old, sampler, reference, advantages = torch.cartesian_prod(*[extremes] * 4, torch.tensor([-2.0, 0, 2])).T
     policy = policy.clone().requires_grad_()
     config, lengths = AlgorithmConfig(loss=loss, entropy_bonus=0.1), torch.full((24,), 2)
-    objective = token_objective(policy, old, sampler, reference, advantages, lengths, config)
+    objective = token_objective(inputs_of(policy, old, sampler, advantages, lengths, reference), config)
     assert torch.autograd.grad(objective.sum(), policy)[0].square().sum().isfinite()
     assert kl_estimate(policy, old, reference).isfinite().all()
 
@@ -93,7 +105,7 @@ def test_the_samplers_difference_is_a_capped_weight_and_not_a_ratio(old_over_sam
     policy = torch.tensor([-3.0], requires_grad=True)
     old = policy.detach()
     sampler, ones = old - math.log(old_over_sampler), torch.ones(1)
-    objective = token_objective(policy, old, sampler, None, ones, ones.long(), AlgorithmConfig())
+    objective = token_objective(inputs_of(policy, old, sampler, ones, ones.long()), AlgorithmConfig())
     assert torch.autograd.grad(objective, policy)[0].item() == pytest.approx(weight)
 
 
@@ -127,7 +139,7 @@ def test_gspo_is_clip_on_each_completions_ratio(seed, lengths):
     policy = (0.4 * torch.randn(sum(lengths), generator=generator)).requires_grad_()
     advantages, old = torch.randn(len(lengths), generator=generator), torch.zeros(sum(lengths))
     config = AlgorithmConfig(loss=GspoLoss(epsilon=0.2))
-    actual = token_objective(policy, old, old, None, advantages.repeat_interleave(counts), counts, config).sum()
+    actual = token_objective(inputs_of(policy, old, old, advantages.repeat_interleave(counts), counts), config).sum()
     means = torch.stack([part.mean() for part in policy.split(lengths)])
     expected = surrogate(means, advantages, ClipLoss()) @ counts.float()
     torch.testing.assert_close(*((value, torch.autograd.grad(value, policy)[0]) for value in (actual, expected)))
