@@ -1,4 +1,4 @@
-"""Undoing what users' code changes in the process that it shares with the trainer."""
+"""Undoing the changes that a user's code makes to the process that it shares with the trainer."""
 
 import logging
 import os
@@ -34,8 +34,12 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 @contextmanager
 def restoring_process_state() -> Iterator[None]:
-    """Inside, `os._exit` raises `SystemExit`. Afterwards the working directory, torch's modes and the like are back."""
-    trainer, exit_now = os.getpid(), os._exit
+    """Restores the working directory, torch's modes and the rest of `_SETTINGS` on exit.
+
+    Inside it, `os._exit` raises SystemExit, so that a reward cannot end the trainer.
+    """
+    trainer = os.getpid()
+    exit_now = os._exit
     had_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
 
     def exit_gently(status: int) -> None:
@@ -60,15 +64,15 @@ def restoring_process_state() -> Iterator[None]:
 
 
 def child_processes() -> set[psutil.Process]:
+    """Returns all descendants of this process."""
     return set(psutil.Process().children(recursive=True))
 
 
 def end_processes(processes: set[psutil.Process]) -> None:
-    """Except the math reward's workers, which have limits of their own."""
+    """Kills the processes, ignoring any that have already ended."""
     for process in processes:
         with suppress(psutil.Error):
-            if not any("symbolic_worker" in word for word in process.cmdline()):
-                process.kill()
+            process.kill()
 
 
 def _restore(read: Callable[[], Any], write: Callable[[Any], Any], before: Any) -> None:
