@@ -1,4 +1,4 @@
-"""TRPO's step, on flat vectors."""
+"""The natural-gradient step of TRPO, on flat vectors."""
 
 import math
 from collections.abc import Callable
@@ -6,23 +6,30 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-ITERATIONS, TOLERANCE = 10, 0.05
-# As a share of the curvature along the gradient. With little, the step goes to the batch's rarest tokens, whose ratios
-# can grow a hundredfold at almost no cost in KL.
+ITERATIONS = 10
+TOLERANCE = 0.05  # the solver stops when the residual is this share of the gradient
+# The damping is this share of the curvature along the gradient. With much less, the step is spent on the batch's rarest
+# tokens, whose ratios can grow a hundredfold at almost no cost in KL.
 DAMPING = 0.1
 
 
 def natural_step(gradient: Tensor, fisher_times: Callable[[Tensor], Tensor], max_kl: float) -> Tensor:
-    """Along (F + damping)⁻¹ gradient, as far as the quadratic model of the KL allows. By conjugate gradients."""
-    solution, fisher_solution = torch.zeros_like(gradient), torch.zeros_like(gradient)
-    residual, direction = gradient.clone(), gradient.clone()
+    """Returns the step along (F + damping)⁻¹ gradient at which the quadratic model of the KL reaches `max_kl`.
+
+    `fisher_times` multiplies a vector by the Fisher matrix F. The system is solved by conjugate gradients.
+    """
+    solution = torch.zeros_like(gradient)
+    fisher_solution = torch.zeros_like(gradient)  # F times the solution, kept up to date to save a last product
+    residual = gradient.clone()
+    direction = gradient.clone()
     error = first_error = _dot(residual, residual)
     damping = 0.0
     for _ in range(ITERATIONS):
         if not error > TOLERANCE**2 * first_error:
             break
         product = fisher_times(direction)
-        if not (damping := damping or DAMPING * _dot(direction, product) / error) > 0:
+        damping = damping or DAMPING * _dot(direction, product) / error  # the first direction is the gradient
+        if not damping > 0:
             break
         damped = product + damping * direction
         size = error / _dot(direction, damped)
@@ -36,4 +43,4 @@ def natural_step(gradient: Tensor, fisher_times: Callable[[Tensor], Tensor], max
 
 
 def _dot(left: Tensor, right: Tensor) -> float:
-    return (left * right).sum().item()  # `dot` sums less exactly
+    return (left * right).sum().item()  # `torch.dot` has a larger rounding error

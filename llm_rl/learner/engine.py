@@ -1,4 +1,4 @@
-"""What the learner needs from an optimizer, and the one-process implementation of it."""
+"""The `Engine` protocol, which hides how gradients and optimizer state are held, and the engine for one process."""
 
 import math
 from collections.abc import Iterable
@@ -13,32 +13,35 @@ from llm_rl.policy.model import Policy
 from llm_rl.policy.scorers import FastScorer
 
 StateKind = Literal["master", "exp_avg", "exp_avg_sq"]
+"""The fp32 master weights, and Adam's first and second moments."""
 STATE_KINDS: tuple[StateKind, ...] = ("master", "exp_avg", "exp_avg_sq")
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """Accumulates gradients and takes optimizer steps. All ranks must make the same calls in the same order."""
 
     module: nn.Module
-    """The scorer, as forward passes must call it."""
+    """The policy's module, wrapped as the engine needs. All forward passes must go through it."""
     optimizer: torch.optim.Optimizer
 
     def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient, which is the plain sum over all calls on all ranks."""
+        """Adds the gradient of `loss`. The total is the plain sum over all calls on all ranks, not their mean."""
 
     def step(self) -> float:
         """Clips, applies and clears the gradient, and returns its norm. If that is not finite, nothing changes."""
 
     def finish_passes(self) -> None:
-        """Comes between the last pass and any other use of the weights."""
+        """Call this after the last forward or backward pass, and before any other use of the weights."""
 
     def read(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
-        """The whole fp32 tensor. The moments exist after the first step."""
+        """Returns a parameter's whole fp32 master weight or Adam moment. The moments exist only after a first step."""
 
-    def write(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None: ...
+    def write(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None:
+        """Sets what `read` returns. All ranks pass the whole tensor."""
 
 
 def adamw(parameters: Iterable[Tensor], config: OptimizerConfig) -> torch.optim.AdamW:
+    """Returns the optimizer that both engines use. Its learning rate is set before each step."""
     betas = (config.beta1, config.beta2)
     return torch.optim.AdamW(parameters, lr=0.0, betas=betas, weight_decay=config.weight_decay, fused=True)
 
@@ -49,12 +52,13 @@ class TorchEngine:
     def __init__(self, policy: Policy, config: OptimizerConfig) -> None:
         self.module: nn.Module = policy.module
         self._max_norm = config.max_grad_norm or math.inf
-        # For an fp32 parameter, the master is the same memory.
+        # An fp32 parameter shares its memory with its master.
         self._masters = {parameter: parameter.detach().float() for parameter in policy.trained_parameters().values()}
         for parameter, master in self._masters.items():
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
         if isinstance(scorer := policy.scorer, FastScorer) and scorer.output_layer.weight.is_cpu:
-            # These two gradients are too large for malloc to keep, so each micro-batch would fault their pages in.
+            # Dense gradients of the embedding and the output layer are too large for malloc to keep, so every
+            # micro-batch would pay for page faults. These two settings avoid allocating them.
             scorer.model.get_input_embeddings().sparse = True
             if scorer.output_layer.weight.requires_grad:
                 scorer.output_layer.add_to_gradient = partial(_add_rows, self._masters[scorer.output_layer.weight])
@@ -101,8 +105,9 @@ def _add_rows(master: Tensor, rows: slice, gradient: Tensor) -> None:
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Moves a parameter's new gradient into its master's, so that micro-batches add up in fp32."""
     gradient, parameter.grad = parameter.grad, None
-    if gradient is None:  # an untied output layer has added its own
+    if gradient is None:  # an untied output layer has already added its gradient to the master
         return
     if master.grad is None and not gradient.is_sparse:
         master.grad = gradient.float()

@@ -1,4 +1,4 @@
-"""Loading a user's surrogate, and trying it before any weights load."""
+"""Loads a user's surrogate, and tries it out so that a broken one is refused before any weights load."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from reward_models.functions import RewardError, load_function
 
 
 def own_surrogate(config: LossConfig) -> Surrogate | None:
+    """Returns the user's function, or None for a built-in loss. Raises `InputError` if it fails on a small example."""
     if not isinstance(config, PythonLoss):
         return None
     try:

@@ -6,7 +6,7 @@ from llm_rl.config.schema import Recipe
 
 
 def learning_rate(recipe: Recipe, step: int, total_steps: int) -> float:
-    """Steps count from 1. Neither the first nor the last has a rate of zero, which would waste its samples."""
+    """Returns the rate for `step`, which counts from 1. No step gets a rate of zero, which would waste its samples."""
     config = recipe.optimizer
     if step <= config.warmup_steps:
         return recipe.peak_lr * step / config.warmup_steps

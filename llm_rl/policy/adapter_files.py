@@ -1,4 +1,4 @@
-"""An adapter's files: reading them with a check that every tensor has its place, and writing them."""
+"""Reads and writes an adapter's files. Reading checks that the adapter and the model match tensor for tensor."""
 
 import copy
 import re
@@ -9,80 +9,76 @@ from typing import Any
 
 import peft
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from llm_rl.errors import InputError, briefly
 from llm_rl.policy.multimodal import Names, loads_without_towers, skeleton
-from llm_rl.policy.tensor_files import NamedTensors
+from llm_rl.policy.tensor_files import NamedTensors, explaining_unreadable_weights
 
 TRAINED = "default"
-"""peft's name for the adapter that is trained. It is part of each parameter's name, but not of a file's."""
+"""peft's name for the adapter that is trained. It appears in parameter names, but not in a saved file's keys."""
 _PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """All its names are those of the class that it was made on."""
+    """An adapter as read from its files. Its names are those of the model class that it was made on."""
 
     config: Any
     tensors: dict[str, Tensor]
-    """As in its file."""
+    """The tensors under their keys in the file."""
     parameters: dict[str, Tensor]
-    """The same by parameter name, after any renaming and fusing that peft does as it loads them."""
+    """The same tensors by parameter name, after any renaming and fusing that peft does as it loads them."""
     targeted_modules: list[str]
     targeted_parameters: list[str]
     is_for_whole: bool
-    """False if it was made on a multimodal checkpoint's language model alone."""
+    """False if the adapter was made on just the language model of a multimodal checkpoint."""
 
 
 @dataclass(frozen=True)
 class AdapterFormat:
-    """How the trained adapter is written."""
+    """What writing an adapter needs besides its weights: peft's config, and the translation of names."""
 
     config: Any
     names: Names
 
 
 def read_adapter(name: str, revision: str | None, model_config: Any) -> SavedAdapter:
-    """Raises `InputError` unless the adapter fits the model exactly. Loads none of the model's weights."""
-    try:
+    """Returns the adapter, or raises `InputError` if it does not fit the model. No weights of the model are loaded."""
+    with explaining_unreadable_weights(name, ValueError, TypeError, KeyError):
         config = peft.PeftConfig.from_pretrained(name, revision=revision)
         stored = peft.load_peft_weights(name, device="cpu", revision=revision)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the weights of '{name}': {briefly(error)}\nFetch its files again, or correct model.name."
-        ) from None
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
         raise InputError(f"The adapter '{name}' adds a prompt or layers to its model. Name a plain LoRA adapter.")
-    # The first release left peft's name on the tensors of an embedding's adapter.
+    # The first release of llm-rl left peft's adapter name at the end of the keys of an embedding's adapter.
     tensors = {key.removesuffix(f".{TRAINED}"): tensor for key, tensor in stored.items()}
-    objections = []
+    misfits = []
     for whole in (True, False) if loads_without_towers(model_config) else (True,):
         try:
             return _fitted(config, tensors, model_config, whole)
         except _Misfit as misfit:
-            objections.append(misfit.args)
+            misfits.append(misfit.args)
     raise InputError(
-        f"The adapter '{name}' does not fit its base model: {min(objections)[1]}\n"
+        f"The adapter '{name}' does not fit its base model: {min(misfits)[1]}\n"
         "Set base_model_name_or_path in its adapter_config.json to the model that it was trained on, "
         "or fetch its files again."
     )
 
 
 class _Misfit(Exception):
-    """Its arguments are the number of tensors at fault, and the reason."""
+    """The adapter does not fit one model class. The arguments are the number of tensors at fault, and the reason."""
 
 
 def _fitted(config: Any, tensors: dict[str, Tensor], model_config: Any, whole: bool) -> SavedAdapter:
-    """Lets peft load the adapter into a model without weights, and notes where each tensor goes."""
-    model, trial_config = skeleton(model_config, whole), copy.deepcopy(config)
+    """Lets peft load the adapter into a model without weights, and records where each tensor goes."""
+    model = skeleton(model_config, whole)
+    trial_config = copy.deepcopy(config)
     if isinstance(getattr(config, "init_lora_weights", None), str):
-        trial_config.init_lora_weights = True  # PiSSA and its like would decompose weights that are not there
+        trial_config.init_lora_weights = True  # methods such as PiSSA would decompose the absent weights
     loaded: dict[str, Tensor] = {}
     try:
-        with warnings.catch_warnings(action="ignore"):  # of copying into tensors that have no memory
+        with warnings.catch_warnings(action="ignore"):  # torch warns about copying into meta tensors
             with torch.device("meta"):
                 placed = peft.PeftModel(model, trial_config)
             placed.register_load_state_dict_pre_hook(lambda _, state, *others: loaded.update(state))
@@ -92,8 +88,8 @@ def _fitted(config: Any, tensors: dict[str, Tensor], model_config: Any, whole: b
     except (ValueError, TypeError, RuntimeError) as error:
         raise _Misfit(len(tensors), briefly(error)) from None
     tuner = placed.base_model
-    missing = [_file_name(key) for key in result.missing_keys if tuner.prefix in key and TRAINED in key.split(".")]
-    if unused := list(map(_file_name, result.unexpected_keys)):
+    missing = [_key_in_file(key) for key in result.missing_keys if tuner.prefix in key and TRAINED in key.split(".")]
+    if unused := list(map(_key_in_file, result.unexpected_keys)):
         reason = f"the model has no place for {len(unused)} of its {len(tensors)} tensors, such as {unused[0]}."
         raise _Misfit(len(unused) + len(missing), reason)
     if missing:
@@ -103,15 +99,16 @@ def _fitted(config: Any, tensors: dict[str, Tensor], model_config: Any, whole: b
 
 
 def write_adapter(form: Any, weights: NamedTensors, folder: Path, untrained: dict[str, Tensor] | None = None) -> None:
-    """Writes what peft and vLLM load.
+    """Writes an adapter folder that peft and vLLM can load.
 
-    `form` is an `AdapterFormat`. `weights` are named as in the trained model, and `untrained` as in the whole one.
+    `form` is an `AdapterFormat`. `weights` have the trained model's names, and `untrained` have the whole model's.
+    `multimodal.py` explains the difference.
     """
     form.config.save_pretrained(folder)
     named = {form.names.in_whole(name): tensor.to("cpu", copy=True) for name, tensor in weights} | (untrained or {})
-    tensors = {_PEFT_PREFIX + _file_name(name): tensor.contiguous() for name, tensor in named.items()}
+    tensors = {_PEFT_PREFIX + _key_in_file(name): tensor.contiguous() for name, tensor in named.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _file_name(parameter_name: str) -> str:
+def _key_in_file(parameter_name: str) -> str:
     return re.sub(rf"\.{TRAINED}\b", "", parameter_name.removeprefix(_PEFT_PREFIX))

@@ -23,41 +23,51 @@ from llm_rl.policy import adapter_files, multimodal
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model's location, config and tokenizer. `describe_model` makes one."""
+
     base: str
     """The hub name or absolute path of the full weights."""
     adapter: str | None
-    """The same for a LoRA adapter that the run starts from."""
+    """The hub name or absolute path of a LoRA adapter that the run starts from."""
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
+    """Every end-of-sequence token that the tokenizer or one of the configs declares."""
     revisions: dict[str, str]
-    """The commit of `base` and of `adapter`, by name, where they are on the hub. Load exactly these."""
+    """The hub commit of `base` and of `adapter`, by name. Pass it to every load, so that all see the same files."""
 
     @property
     def context_length(self) -> int | None:
+        """The most positions that the model supports, or None if its config gives no limit."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def skeleton(self) -> Any:
-        """The model without any weights."""
+        """Returns the model on the meta device, with no weights."""
         return multimodal.skeleton(self.config)
 
     def base_file(self, filename: str) -> str | None:
-        """The local path of one of the base model's files, if it has that file."""
+        """Returns the local path of one of the base model's files, or None if it has no such file."""
         return _optional_file(self.base, filename, self.revisions.get(self.base))
 
     def read_adapter(self) -> adapter_files.SavedAdapter:
+        """Returns the starting adapter, read from its files."""
         assert self.adapter is not None
         return adapter_files.read_adapter(self.adapter, self.revisions.get(self.adapter), self.config)
 
     @property
     def has_experts(self) -> bool:
+        """Whether the model is a mixture of experts."""
         text = self.config.get_text_config()
         return any(getattr(text, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
 def describe_model(name: str, base: str | None = None, revisions: Mapping[str, str] | None = None) -> ModelDescription:
-    """`base` replaces the base model that an adapter names. `revisions` pins hub models, by name, to commits."""
-    name, pinned = _absolute(name), dict(revisions or {})
+    """Returns the description of a hub model or a folder, or raises `InputError` if it cannot be trained.
+
+    `base` replaces the base model that an adapter names. `revisions` maps hub names to the commits to use.
+    """
+    name = _absolute(name)
+    pinned = dict(revisions or {})
 
     def file_of(model: str, filename: str) -> str | None:
         path = _optional_file(model, filename, pinned.get(model))
@@ -76,7 +86,7 @@ def describe_model(name: str, base: str | None = None, revisions: Mapping[str, s
                 pinned.setdefault(base, adapter["revision"])
         else:
             base = name
-        file_of(base, "config.json")
+        file_of(base, "config.json")  # pins the commit before anything is loaded from it
         config = load(AutoConfig, base, trust_remote_code=False)
         has_tokenizer = file_of(name, "tokenizer_config.json")
         tokenizer = load(AutoTokenizer, name if has_tokenizer else base, config=config, trust_remote_code=False)
@@ -104,11 +114,12 @@ def describe_model(name: str, base: str | None = None, revisions: Mapping[str, s
         base, name if adapter_config else None, config, tokenizer, frozenset(stop_ids), pinned
     )
     if description.adapter:
-        description.read_adapter()  # refuses one that does not fit, before any of the base's weights load
+        description.read_adapter()  # an adapter that does not fit is refused here, before the base's weights load
     return description
 
 
 def room_for_prompt(recipe: Recipe, model: ModelDescription) -> int:
+    """Returns the most tokens that a prompt may have, so that the longest reply still fits in the context."""
     limit, new_tokens = recipe.data.max_prompt_tokens, recipe.sampling.max_new_tokens
     if model.context_length is None:
         return limit
@@ -121,6 +132,7 @@ def room_for_prompt(recipe: Recipe, model: ModelDescription) -> int:
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    """Returns the dtype that the model computes in. `auto` means bf16 if the device supports it natively, else fp32."""
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cuda":  # an estimate may be for another machine's GPUs
@@ -131,7 +143,7 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    """Keys and values over all layers. An overestimate where some layers have no attention."""
+    """Returns the size of one token's keys and values in all layers. It is too high if some have no attention."""
     text = config.get_text_config()
     heads = getattr(text, "num_attention_heads", 1)
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
@@ -140,7 +152,7 @@ def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
 
 
 def rotation_follows_length(model: Any) -> bool:
-    """Whether its rotary frequencies are chosen by the furthest position in each pass."""
+    """Returns whether the rotary frequencies depend on the largest position in each forward pass."""
     kinds = str([getattr(module, "rope_type", "") for module in model.modules()])
     return "dynamic" in kinds or "longrope" in kinds
 

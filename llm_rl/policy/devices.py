@@ -1,4 +1,4 @@
-"""What a device can run, and how Python's numbers get onto it."""
+"""Which kernels a device can run, and copying Python lists to it."""
 
 import importlib.util
 import logging
@@ -17,16 +17,18 @@ log = logging.getLogger(__name__)
 
 @cache
 def has_flash_attention(device: torch.device) -> bool:
+    """Returns whether the device is an Ampere or newer GPU."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def has_triton(device: torch.device) -> bool:
+    """Returns whether the Triton kernels can run on the device. If a GPU cannot, it logs the reason once."""
     return device.type == "cuda" and _triton_runs(has_flash_attention(device))
 
 
 @cache
 def _triton_runs(is_ampere_or_newer: bool) -> bool:
-    """Says once why not. Triton comes with torch's CUDA build, but needs a C compiler to launch anything."""
+    """Triton comes with torch's CUDA build, but it needs a C compiler to launch any kernel."""
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     if not is_ampere_or_newer:
         obstacle = "they need an Ampere or newer GPU"
@@ -41,7 +43,10 @@ def _triton_runs(is_ampere_or_newer: bool) -> bool:
 
 
 def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
-    """As `torch.tensor`, which reads a long list more slowly and waits for all work that a GPU has queued."""
+    """Returns `values` as a tensor on `device`, with floats in fp32.
+
+    `torch.tensor` would do the same, but it reads a long list more slowly and waits for all queued GPU work.
+    """
     tensor = torch.from_numpy(np.array(values))
     if tensor.is_floating_point():
         tensor = tensor.float()

@@ -1,21 +1,20 @@
-"""Reading a model's full weights, with a check that each tensor has a place and each place a tensor."""
+"""Reads a model's full weights, and checks that the files and the model match tensor for tensor."""
 
 import copy
 import json
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import GenerationConfig
 
-from llm_rl.errors import InputError, briefly, is_out_of_memory
+from llm_rl.errors import InputError
 from llm_rl.policy.description import ModelDescription
 from llm_rl.policy.multimodal import Names, auto_class
+from llm_rl.policy.tensor_files import explaining_unreadable_weights
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +24,19 @@ _STALE_BUFFER = re.compile(r"(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 _OTHER_HEAD = re.compile(r"(model\.)?(v_head|value_head|score|mtp\w*)\.")
 
 
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError, SafetensorError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"Cannot load the weights of '{name}': {briefly(error)}\nFetch its files again, or correct model.name."
-        ) from None
-
-
 def read_base(
     description: ModelDescription, dtype: torch.dtype, whole: bool = False, untied: bool = False, **options: Any
 ) -> Any:
-    """`whole` includes a multimodal model's towers. With `untied`, the caller fills in a separate output layer."""
-    name, config = description.base, copy.deepcopy(description.config)
+    """Returns the base model in `dtype`, without any adapter. `options` go to `from_pretrained`.
+
+    `whole` includes a multimodal model's vision and audio towers. `untied` gives the output layer a weight of its own,
+    which the caller must fill in.
+    """
+    name = description.base
+    config = copy.deepcopy(description.config)
     if untied:
         set_tying(config, False)
-    with reading(name):
+    with explaining_unreadable_weights(name):
         model, report = auto_class(config, whole).from_pretrained(
             name,
             config=config,
@@ -56,8 +48,8 @@ def read_base(
             **options,
         )
     output_weight = model.get_output_embeddings().weight
-    excused = {key for key, tensor in model.named_parameters() if untied and tensor is output_weight}
-    if missing := sorted(set(report["missing_keys"]) - excused):
+    filled_by_caller = {key for key, tensor in model.named_parameters() if untied and tensor is output_weight}
+    if missing := sorted(set(report["missing_keys"]) - filled_by_caller):
         raise InputError(f"'{name}' has no weights for {missing[0]}. Set model.name to a whole causal language model.")
     if report["unexpected_keys"]:
         _check_unused(description, sorted(report["unexpected_keys"]))
@@ -70,6 +62,7 @@ def read_base(
 
 
 def _check_unused(description: ModelDescription, keys: list[str]) -> None:
+    """Raises `InputError` if the files hold tensors that the model did not load and might need."""
     names = Names.of(description.config)
     unused = [key for key in keys if not names.is_in_tower(key) and not _STALE_BUFFER.search(key)]
     if placeless := [key for key in unused if not _OTHER_HEAD.match(key)]:
@@ -83,19 +76,24 @@ def _check_unused(description: ModelDescription, keys: list[str]) -> None:
 
 
 def set_tying(config: Any, tied: bool) -> None:
+    """Records in `config` whether the embedding and the output layer share a weight."""
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
 
 
 def is_tied(model: Any) -> bool:
+    """Returns whether the embedding and the output layer really share a weight, whatever the config says."""
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def is_stored_in_bf16(description: ModelDescription) -> bool:
-    """Whether the base's files hold only bf16. A config's `dtype` may be absent, or not hold for every tensor."""
+    """Returns whether all of the base's weights are stored in bf16.
+
+    It reads the files' headers, since a config's `dtype` may be absent or may not hold for every tensor.
+    """
     files = ["model.safetensors"]
     if not description.base_file(files[0]):
         if not (index := description.base_file("model.safetensors.index.json")):
-            return False  # a pickle does not tell without being read
+            return False  # the dtypes in a pickle cannot be known without loading it
         files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     for file in files:
         with safe_open(description.base_file(file), "pt") as tensors:

@@ -1,4 +1,4 @@
-"""LoRA through peft: attaching an adapter, and switching to the starting policy."""
+"""LoRA through peft: choosing an adapter's settings, attaching it, and switching to the starting policy."""
 
 import copy
 import re
@@ -21,6 +21,7 @@ from llm_rl.policy.multimodal import Names
 from llm_rl.policy.shards import gathered
 
 _REFERENCE = "reference"
+# An adapter that uses any of these peft options can be merged, but not trained further.
 _EXTRAS = (
     "use_dora",
     "modules_to_save",
@@ -33,10 +34,11 @@ _EXTRAS = (
 
 
 def adapter_settings(description: ModelDescription, config: LoraConfig) -> Any:
-    """The peft configuration to train with, checked against the model without loading weights."""
+    """Returns the peft config to train with. It is checked against the model without loading any weights."""
     if description.adapter:
         return _continued_settings(description, config)
-    skeleton, names = description.skeleton(), Names.of(description.config)
+    skeleton = description.skeleton()
+    names = Names.of(description.config)
     linear = {
         name: module
         for name, module in skeleton.named_modules()
@@ -58,7 +60,7 @@ def adapter_settings(description: ModelDescription, config: LoraConfig) -> Any:
 
 
 def _towers_pattern(names: Names) -> str | None:
-    """A tower's layers often have the same names as the language model's."""
+    """Returns a pattern that keeps the adapter off the towers, whose layers are often named like the text model's."""
     return rf"({'|'.join(map(re.escape, names.towers))})\..*" if names.towers else None
 
 
@@ -68,7 +70,7 @@ def _saved_settings(description: ModelDescription) -> Any:
 
 
 def lora_of(description: ModelDescription) -> dict[str, int] | None:
-    """The `model.lora` under which this model's adapter stays an adapter, if it has one that can."""
+    """Returns the `model.lora` setting that loads this model's adapter unmerged, or None if that is not possible."""
     settings = _saved_settings(description)
     return {"rank": settings.r} if settings and _is_plain(settings) else None
 
@@ -82,7 +84,9 @@ def _is_plain(settings: Any) -> bool:
 
 
 def _continued_settings(description: ModelDescription, config: LoraConfig) -> Any:
-    adapter, settings = description.adapter, _saved_settings(description)
+    """Returns the starting adapter's own settings, or raises `InputError` if `config` contradicts them."""
+    adapter = description.adapter
+    settings = _saved_settings(description)
     fix = "or set model.lora=null to merge it and tune all weights"
     if not _is_plain(settings):
         raise InputError(f"Only a plain LoRA adapter can be trained further. Start from another than {adapter}, {fix}.")
@@ -102,7 +106,10 @@ def _layer_kinds(targets: Any) -> set[str]:
 
 
 def _for_language_model(saved: SavedAdapter, settings: Any, names: Names) -> Any:
-    """Lists the adapter's targets outside the towers. Its own patterns hold only for the class that it was made on."""
+    """Returns `settings` with the adapter's targets listed by their names in the language model.
+
+    The adapter's own patterns match only the class that it was made on. Targets in the towers are left out.
+    """
 
     def in_trained(targets: list[str]) -> list[str]:
         return [names.in_trained(target) for target in targets if not names.is_in_tower(target)]
@@ -116,9 +123,14 @@ def _for_language_model(saved: SavedAdapter, settings: Any, names: Names) -> Any
 
 
 def exact_parameters(description: ModelDescription, saved: SavedAdapter) -> dict[str, Tensor]:
-    """The first release saved a bf16 run's adapter rounded, so its masters are used where it still has them."""
+    """Returns the adapter's tensors by parameter name, in the best precision that its folder has.
+
+    The first release of llm-rl saved a bf16 run's adapter rounded. If such a checkpoint still has its fp32 masters,
+    those are returned instead.
+    """
     assert description.adapter is not None
-    parameters, names = dict(saved.parameters), Names.of(description.config)
+    parameters = dict(saved.parameters)
+    names = Names.of(description.config)
     rounded = {
         name: tensor
         for name, tensor in parameters.items()
@@ -131,20 +143,20 @@ def exact_parameters(description: ModelDescription, saved: SavedAdapter) -> dict
 
 
 class Adapter:
-    """The trained adapter, placed inside `model`. It is never merged in place, so the base weights never change."""
+    """The adapter that is trained, attached inside `model`. It is never merged in place, so the base never changes."""
 
     def __init__(self, model: Any, settings: Any, description: ModelDescription, seed: int) -> None:
         # The adapter computes in the model's dtype; the learner keeps its fp32 master copy.
         settings = copy.deepcopy(settings)
-        settings.base_model_name_or_path = None  # peft would warn of a base that has moved
+        settings.base_model_name_or_path = None  # otherwise peft warns if the base model has moved
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self._peft = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
         names = Names.of(description.config)
         self.start: dict[str, Tensor] = {}
-        """The trained parameters as the starting adapter has them, before rounding to the model's dtype."""
+        """The starting adapter's values of the trained parameters, in fp32, before rounding to the model's dtype."""
         self.untrained: dict[str, Tensor] = {}
-        """The starting adapter's other tensors, such as a vision tower's. They are saved as they came."""
+        """The starting adapter's other tensors, such as those of a vision tower. They are saved unchanged."""
         config = copy.deepcopy(self._peft.peft_config[TRAINED])
         if description.adapter:
             self._peft.add_adapter(_REFERENCE, copy.deepcopy(settings), autocast_adapter_dtype=False)
@@ -156,7 +168,7 @@ class Adapter:
         config.base_model_name_or_path = description.base
         config.revision = description.revisions.get(description.base)
         self.settings = AdapterFormat(config, names)
-        """What `write_adapter` takes."""
+        """The format to pass to `write_adapter`."""
 
     @torch.no_grad()
     def _load(self, model: Any, values: dict[str, Tensor], names: Names) -> None:
@@ -176,6 +188,7 @@ class Adapter:
 
     @contextmanager
     def as_it_started(self) -> Iterator[None]:
+        """Inside this block, the model is the starting policy: the base, with the starting adapter if there was one."""
         if _REFERENCE not in self._peft.peft_config:
             with self._peft.disable_adapter():
                 yield
@@ -188,7 +201,10 @@ class Adapter:
 
 
 def _for_both_classes(settings: Any, saved: SavedAdapter, names: Names) -> Any:
-    """Lists each target under both of its names. peft passes over those that the class at hand lacks."""
+    """Returns settings that fit both the whole model and its language model.
+
+    Each target is listed under both of its names, and peft ignores the ones that a class does not have.
+    """
     config = copy.deepcopy(settings)
 
     def both(targets: list[str]) -> set[str]:
@@ -203,13 +219,16 @@ def _for_both_classes(settings: Any, saved: SavedAdapter, names: Names) -> Any:
 
 
 def can_merge(model: Any) -> bool:
-    """Not where an adapter sits on an embedding, which may be tied to the output layer."""
+    """Returns whether `merged_weights` works: no adapter may be on the embedding or output layer, which can be tied."""
     return not any(hasattr(layer, "lora_A") for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
 
 
 @torch.no_grad()
 def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor of a plain model that computes the same. They are copies: the base weights never change."""
+    """Yields the tensors of a model with the adapter merged in. The model itself does not change.
+
+    Collective: iterate to the end on all ranks.
+    """
     for name, tensor in model.state_dict(keep_vars=True).items():
         if ".lora_" in name:
             continue

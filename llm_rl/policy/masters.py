@@ -1,4 +1,4 @@
-"""The fp32 master weights that a checkpoint keeps beside its model, which a bf16 run rounds."""
+"""Reads the fp32 master weights that a checkpoint keeps beside its model. A bf16 model is their rounded copy."""
 
 from pathlib import Path
 
@@ -14,16 +14,21 @@ _FOLDERS = (TRAINING, MASTERS)
 
 
 def master_files(checkpoint: str) -> list[Path]:
+    """Returns the files that hold a checkpoint's master weights. The list is empty if it has none."""
     return next(filter(None, (tensor_files(Path(checkpoint, folder), "master") for folder in _FOLDERS)), [])
 
 
 def is_checkpoint(model: str) -> bool:
+    """Returns whether `model` is the path of a checkpoint in a run folder."""
     path = Path(model)
     return path.is_absolute() and path.match("checkpoints/step-*")
 
 
 def read_masters(checkpoint: str, rounded: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The master of each of the checkpoint's `rounded` parameters. Others, such as a value head's, are left out."""
+    """Returns the master weight of each parameter in `rounded`, and of no others, such as a value head's.
+
+    Raises `InputError` unless each master rounds to the given tensor.
+    """
     files = master_files(checkpoint)
     masters = {name: tensor for file in files for name, tensor in load_file(file).items()}
     for name, weight in rounded.items():

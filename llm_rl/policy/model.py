@@ -20,10 +20,10 @@ from llm_rl.policy import lora, shards
 from llm_rl.policy.adapter_files import write_adapter
 from llm_rl.policy.description import ModelDescription, compute_dtype
 from llm_rl.policy.exact import ExactStart, has_lost_masters
-from llm_rl.policy.loading import read_base, reading
+from llm_rl.policy.loading import read_base
 from llm_rl.policy.saving import write_model, write_processors
 from llm_rl.policy.scorers import Scorer, choose_scorer, twice_differentiable_scorer
-from llm_rl.policy.tensor_files import NamedTensors
+from llm_rl.policy.tensor_files import NamedTensors, explaining_unreadable_weights
 from llm_rl.policy.value_head import WithValues
 
 log = logging.getLogger(__name__)
@@ -31,33 +31,44 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Policy:
-    """The model stays in eval mode throughout, so that dropout never runs."""
+    """The model under training, and what is needed to score, sample from and save it.
+
+    The model always stays in eval mode, so that dropout never runs.
+    """
 
     description: ModelDescription
     scorer: Scorer
     adapter: lora.Adapter | None
     frozen_copy: nn.Module | None
+    """The reference model. None without a KL penalty, and with LoRA, where the base model serves."""
     module: nn.Module
-    """What an engine trains: the scorer, with a value head if there is one."""
+    """The module that an engine trains: the scorer, wrapped with a value head if there is a critic."""
     exact_start: ExactStart | None
-    """For full tuning, until the learner has taken its masters from it."""
+    """The unrounded starting weights, for full tuning. `starting_masters` drops them to free their memory."""
 
     @property
     def model(self) -> Any:
+        """The transformers model."""
         return self.scorer.model
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """Returns all parameters that the optimizer changes, by name, including a value head's."""
         head = self.module.value_head.named_parameters("value_head") if isinstance(self.module, WithValues) else ()
         return self.trained_in_model() | dict(head)
 
     def trained_in_model(self) -> dict[str, nn.Parameter]:
+        """Returns the trained parameters of the transformers model alone, by name."""
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def starting_masters(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained parameters in fp32, where loading has rounded them. Collective: take them all, on all ranks."""
-        start, self.exact_start, description = self.exact_start, None, self.description
-        is_frozen = self.adapter and not description.adapter  # a new adapter's base has no use for masters
-        if not is_frozen and has_lost_masters(description):
+        """Yields the fp32 starting value of each trained parameter that loading has rounded. Call it only once.
+
+        Collective: iterate to the end on all ranks.
+        """
+        start, self.exact_start = self.exact_start, None
+        description = self.description
+        is_new_adapter = self.adapter and not description.adapter  # its base is frozen, so it needs no masters
+        if not is_new_adapter and has_lost_masters(description):
             name = description.adapter or description.base
             log.warning("%s no longer has its fp32 masters, so this run starts from their bf16 rounding.", name)
         if self.model.dtype == torch.float32:
@@ -70,9 +81,11 @@ class Policy:
             yield from start.values_of(self.trained_in_model())
 
     def weights(self, merged: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """What a sampler needs to become this policy: the adapter, or every tensor, tied ones under each name.
+        """Yields the tensors that a sampler needs to match this policy.
 
-        With `merged`, an adapter is added into copies of the base weights. Every rank must take them all.
+        With LoRA these are the adapter's or, with `merged`, copies of the base weights with the adapter added in.
+        Otherwise they are all of the model's, with a tied tensor under each of its names. Collective: iterate to the
+        end on all ranks.
         """
         if merged and self.adapter:
             return lora.merged_weights(self.model)
@@ -80,23 +93,27 @@ class Policy:
         return shards.stream_whole(tensors.items())
 
     @contextmanager
-    def reference(self, runner: nn.Module) -> Iterator[nn.Module]:
-        """The policy as the run started. `runner` is what makes the policy's own forward passes."""
+    def reference(self, own_module: nn.Module) -> Iterator[nn.Module]:
+        """Gives a module that scores tokens as the policy did at the start of the run.
+
+        `own_module` is the module that runs the policy. With LoRA it is the reference too, until the block ends.
+        """
         if self.adapter:
             with self.adapter.as_it_started():
-                yield runner
+                yield own_module
         else:
             assert self.frozen_copy is not None, "no reference is loaded without a KL penalty"
             yield self.frozen_copy
 
     def recompute_activations(self) -> None:
+        """Turns on activation checkpointing for every decoder layer."""
         # transformers' own switch works only in train mode, which would turn dropout on.
         for layer in self.model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)
 
     def save(self, folder: Path, weights: NamedTensors) -> None:
-        """Writes `Learner.weights_to_save()` as a folder that transformers (or peft) and vLLM load as it is."""
+        """Writes the output of `Learner.weights_to_save` as a folder that transformers or peft, and vLLM, can load."""
         if self.adapter:
             write_adapter(self.adapter.settings, weights, folder, self.adapter.untrained)
         else:
@@ -112,6 +129,10 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def load_policy(description: ModelDescription, recipe: Recipe, ranks: Ranks) -> Policy:
+    """Returns the policy on this rank's device, with the reference and critic that the recipe needs.
+
+    Collective: call it on all ranks.
+    """
     start = None if recipe.model.lora else ExactStart(description, ranks)
     model, adapter = _load_model(description, recipe, ranks, start)
     with shards.gathering_on_use(model):
@@ -133,18 +154,19 @@ def _load_model(
     description: ModelDescription, recipe: Recipe, ranks: Ranks, start: ExactStart | None
 ) -> tuple[Any, lora.Adapter | None]:
     settings = lora.adapter_settings(description, recipe.model.lora) if recipe.model.lora else None
-    adapter, dtype = None, compute_dtype(recipe.model, ranks.device)
+    dtype = compute_dtype(recipe.model, ranks.device)
     if start and not start.is_needed_to_load(dtype):
         start = None
     untied = start is not None and start.is_untied()
     if ranks.sharding.stage == 3:
-        # A sharded load does not report tensors that have no place.
+        # A sharded load does not report tensors that the model has no place for, so a load without weights checks that.
         ranks.on_main(lambda: read_base(description, dtype, device_map="meta") is None)
     with shards.loading_sharded(ranks, dtype):
         model = read_base(description, dtype, untied=untied)
     if start:
         start.copy_into(model)
+    adapter = None
     if settings:
-        with reading(description.adapter or description.base):
+        with explaining_unreadable_weights(description.adapter or description.base):
             adapter = lora.Adapter(model, settings, description, recipe.run.seed)
     return model.to(ranks.device).eval(), adapter

@@ -1,4 +1,4 @@
-"""The start-up check: a small batch whose log-probabilities and gradients both scoring paths must agree on."""
+"""The start-up check: the fast and plain paths must give the same log-probabilities and gradients on a small batch."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,25 +15,29 @@ from llm_rl.records import Episode, Rollout
 
 _LOGPROB_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 _GRADIENT_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}  # a missing gradient is off by 1
-# All layers run the same code, and under ZeRO-3 those with a backward pass stay whole in memory until it is done.
+# Two layers are enough, since all run the same code. More would cost memory: under ZeRO-3, a layer's weights stay
+# gathered until its backward pass is done.
 _DIFFERENTIATED_LAYERS = 2
 
 
 @dataclass(frozen=True)
 class Reading:
+    """What one path computed on the check's batch."""
+
     logprobs: Tensor
     gradients: dict[str, Tensor]
-    """By linear layer: the gradient of a factor of 1 on each of its outputs.
+    """For each linear layer, the gradient with respect to a factor of 1 that multiplies each of its output features.
 
-    Unlike a weight's gradient, it exists for frozen and sharded weights. Unlike an activation's, it has the same
-    shape for packed and padded batches.
+    A weight's gradient would not exist for frozen or sharded weights. An activation's gradient would have different
+    shapes for packed and padded batches.
     """
 
 
 def take_reading(scorer: Any) -> Reading:
-    """Collective under ZeRO-3. Raises `RuntimeError` if a module has no backward pass.
+    """Runs the check's batch through `scorer`. Raises `RuntimeError` if a module has no backward pass.
 
-    Under `torch.no_grad()`, for a model that will only sample, it has no gradients.
+    Under `torch.no_grad()`, as for a model that will only sample, the reading has no gradients. Under ZeRO-3 it is
+    collective: call it on all ranks.
     """
     model = scorer.model
     inputs = scorer.prepare(_rollouts(model.config.vocab_size))
@@ -48,12 +52,13 @@ def take_reading(scorer: Any) -> Reading:
 
 
 def disagreement(actual: Reading, expected: Reading, dtype: torch.dtype) -> str | None:
-    """How the two differ, if by more than rounding explains."""
+    """Returns a phrase that says how the readings differ, or None if rounding in `dtype` explains the difference."""
     difference = (actual.logprobs - expected.logprobs).abs().mean().item()
-    if not difference <= _LOGPROB_TOLERANCE[dtype]:  # also true of NaN
+    if not difference <= _LOGPROB_TOLERANCE[dtype]:  # written so that NaN fails too
         return f"differs from its ordinary forward pass by {difference:.2g} nats a token"
     for name, gradient in actual.gradients.items():  # a fused layer does not call all of its modules
-        error, size = (gradient - expected.gradients[name]).norm(), expected.gradients[name].norm()
+        error = (gradient - expected.gradients[name]).norm()
+        size = expected.gradients[name].norm()
         if not error <= _GRADIENT_TOLERANCE[dtype] * size:
             return f"differs from its ordinary backward pass by {error / size:.0%} in the gradient at {name}"
     return None
@@ -79,7 +84,7 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _with_factors(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Gives the last layers' factors, which fill in as a forward pass reaches them."""
+    """Multiplies each linear output in the last layers by a factor of 1. The dict fills in during a forward pass."""
     factors: dict[str, Tensor] = {}
 
     def scale(name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
@@ -97,7 +102,10 @@ def _with_factors(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 
 
 def _require_backward_pass(name: str, _module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-    """An inference kernel cuts the graph without an error. Both paths would use it, so comparing them cannot tell."""
+    """Raises if a module cuts the autograd graph.
+
+    An inference kernel does that silently. Both paths would use the kernel, so comparing them would not show it.
+    """
     is_in_graph = any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
     if is_in_graph and isinstance(output, Tensor) and not output.requires_grad:
         raise RuntimeError(f"{name} passes no gradient back")

@@ -1,4 +1,4 @@
-"""A stream of a model's weights, under the names and in the files of a Hugging Face checkpoint."""
+"""Writes a stream of weights as a Hugging Face checkpoint."""
 
 import json
 import re
@@ -20,16 +20,20 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 def as_in_checkpoint(model: Any, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-    """transformers renames, fuses and splits some tensors as it loads them, but never across layers."""
+    """Yields `weights` with the names and shapes that a checkpoint's files use.
+
+    transformers renames, fuses and splits some tensors as it loads them. It never does so across layers, so this undoes
+    it one layer at a time.
+    """
     for _, layer in groupby(weights, key=lambda pair: _LAYER.findall(pair[0])[0]):
         yield from revert_weight_conversion(model, dict(layer)).items()
 
 
 def write_model(model: Any, weights: NamedTensors, folder: Path) -> None:
-    """What `save_pretrained` writes. That would need all weights at once."""
+    """Writes the same files as `save_pretrained`, without needing all weights in memory at once."""
     model.config.architectures = [type(model).__name__]
     if getattr(model.config, "tie_word_embeddings", False) and not is_tied(model):
-        set_tying(model.config, False)  # or vLLM would skip the output layer's own weights
+        set_tying(model.config, False)  # otherwise vLLM skips the output layer's own weights
     model.config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     tensors = model.state_dict(keep_vars=True)
@@ -41,7 +45,7 @@ def write_model(model: Any, weights: NamedTensors, folder: Path) -> None:
 
 
 def write_processors(model: Any, source: ModelDescription, folder: Path) -> None:
-    """Copies the settings for images and sound, without which vLLM does not load a model that has towers."""
+    """Copies the image and audio settings of a multimodal model. vLLM does not load such a model without them."""
     if model.config.get_text_config() is not model.config:
         for filename in _PROCESSOR_FILES:
             if path := source.base_file(filename):

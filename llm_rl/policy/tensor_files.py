@@ -1,19 +1,39 @@
-"""Named tensors in safetensors files of bounded size, so that writing a model never needs all of it in memory."""
+"""Writes named tensors to safetensors files of bounded size, so that a whole model never has to be in memory."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+
+from llm_rl.errors import InputError, briefly, is_out_of_memory
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 FILE_BYTES = 1 << 30
 
 
+@contextmanager
+def explaining_unreadable_weights(name: str, *other_errors: type[Exception]) -> Iterator[None]:
+    """Turns a failure to read the weights of the model `name` into an `InputError`.
+
+    Running out of memory is not the files' fault, so that error passes through to the caller, who has advice for it.
+    """
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError, *other_errors) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"Cannot load the weights of '{name}': {briefly(error)}\nFetch its files again, or correct model.name."
+        ) from None
+
+
 def in_buckets(tensors: NamedTensors, limit: int, size_of: Callable[[Tensor], int]) -> Iterator[dict[str, Tensor]]:
-    """A bucket is over the limit only where one tensor is so alone."""
+    """Yields consecutive tensors in buckets of at most `limit`. A larger tensor gets a bucket of its own."""
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -27,7 +47,10 @@ def in_buckets(tensors: NamedTensors, limit: int, size_of: Callable[[Tensor], in
 
 
 def write_tensors(tensors: NamedTensors, folder: Path, prefix: str) -> dict[str, str]:
-    """Writes STEM.safetensors or, if they do not fit, STEM-1.safetensors and so on. Gives each tensor's file."""
+    """Writes the tensors into `folder`, and returns the name of each one's file.
+
+    They go to PREFIX.safetensors, or to PREFIX-1.safetensors and so on if they do not fit in one file.
+    """
     on_host = ((name, tensor.cpu().contiguous()) for name, tensor in tensors)
     files: dict[str, str] = {}
     numbers = count(1)
@@ -46,6 +69,7 @@ def write_tensors(tensors: NamedTensors, folder: Path, prefix: str) -> dict[str,
 
 
 def tensor_files(folder: Path, prefix: str) -> list[Path]:
+    """Returns the files that `write_tensors` wrote with this prefix, in order."""
     return [*folder.glob(f"{prefix}.safetensors"), *sorted(folder.glob(f"{prefix}-*.safetensors"), key=_number)]
 
 

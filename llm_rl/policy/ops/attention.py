@@ -27,12 +27,14 @@ IMPLEMENTATION = "llm_rl"
 
 _MAX_PADDING = 1.25
 _SOFTCAP_QUERY_ROWS = 256
-# torch 2.11 takes grouped heads without being asked.
+# torch 2.11 has no such argument, and always accepts grouped key and value heads.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """The attention settings of one decoder layer. `window` is the length of a sliding window."""
+
     index: int
     scale: float
     window: int | None
@@ -40,6 +42,8 @@ class Layer:
 
 
 class Attend(Protocol):
+    """Computes one layer's attention. The trainer and the embedded sampler each pass their own."""
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor: ...
 
 
@@ -55,7 +59,7 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
-    """Adds `bias` to the scores, or is causal without one. The result has the shape of `query`."""
+    """Returns attention's output in the shape of `query`. `bias` is added to the scores; None means a causal mask."""
     if layer.softcap is None:
         if query.is_cuda and key.shape[1] != query.shape[1]:
             # CUDA's memory-efficient kernel, the one for masks and fp32, does not take grouped heads.
@@ -65,7 +69,8 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
         )
     assert bias is not None
     key, value = _repeat_heads(query, key), _repeat_heads(query, value)
-    # No fused kernel caps scores. Recomputing them in slices keeps memory linear in the length.
+    # No fused kernel caps the scores. Computing them in slices, and again in the backward pass, keeps memory linear in
+    # the length.
     slices = [slice(start, start + _SOFTCAP_QUERY_ROWS) for start in range(0, query.shape[2], _SOFTCAP_QUERY_ROWS)]
     bias = bias.expand(*bias.shape[:-2], query.shape[2], -1)
     parts = [
@@ -86,18 +91,19 @@ def _repeat_heads(query: Tensor, states: Tensor) -> Tensor:
 
 
 class PackedAttention:
-    """The attention of one packed sequence. Its index tensors are built once and serve every layer and pass.
+    """An `Attend` for one packed sequence. Its index tensors are built once, and serve every layer and pass.
 
-    Rows before the first span have keys and values, but no queries.
+    Rows before the first span belong to a shared prefix. They have keys and values, but no queries.
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans, self._device = spans, device
+        self._spans = spans
+        self._device = device
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        suits = query.dtype == torch.bfloat16 and layer.softcap is None and query.shape[-1] in range(8, 257, 8)
-        flash = suits and has_flash_attention(query.device)
+        suits_flash = query.dtype == torch.bfloat16 and layer.softcap is None and query.shape[-1] in range(8, 257, 8)
+        flash = suits_flash and has_flash_attention(query.device)
         return (self._varlen if flash else self._blocks)(query, key, value, layer)[None]
 
     @cached_property
@@ -110,7 +116,7 @@ class PackedAttention:
 
 
 class _Varlen:
-    """One flash-attention call for all spans. Its causal mask lines the last query up with the last key."""
+    """Attends over all spans in one flash-attention call, whose causal mask aligns the last query with the last key."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.key_rows = to_device([row for span in spans for row in (*span.prefix, *span.rows)], device)
@@ -120,7 +126,8 @@ class _Varlen:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         key, value = key.index_select(0, self.key_rows), value.index_select(0, self.key_rows)
-        (query_offsets, key_offsets), (longest_query, longest_key) = self.offsets, self.longest
+        query_offsets, key_offsets = self.offsets
+        longest_query, longest_key = self.longest
         window = (layer.window - 1 if layer.window else -1, 0)
         output = varlen_attn(
             query.contiguous(), key, value, query_offsets, key_offsets, longest_query, longest_key,
@@ -131,22 +138,25 @@ class _Varlen:
 
 
 class _Blocks:
-    """Spans with one prefix length and similar lengths of their own attend as one batch, on any device.
+    """Attends on any device, by batching spans that have equal prefix lengths and similar own lengths into blocks.
 
-    They are padded on the right, which a causal mask already hides, so the whole batch shares one mask.
+    Spans are padded on the right. A causal mask already hides such padding, so a whole block shares one mask.
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.short = MAX_KEYS if device.type == "cpu" else 0
+        self.max_short = MAX_KEYS if device.type == "cpu" else 0
+        """Up to this many keys, `short_attention` is used."""
         self.shapes: list[tuple[int, int, int]] = []
+        """Each block's number of spans, and the queries and keys of each span."""
         self.biases: dict[tuple[int, int, int | None], Tensor] = {}
         query_rows: list[int] = []
         key_rows: list[int] = []
         output_rows = [0] * spans[-1].rows.stop
         for block in _similar(spans):
             own, prefix = len(block[0].rows), len(block[0].prefix)
-            # Past a short prefix, the maskless causal kernel is less work even with the prefix's queries in it.
-            queries = prefix + own if own > prefix and prefix + own > self.short else own
+            # If the prefix is the shorter part, it is less work to include its queries too. That makes the problem
+            # square, so the causal kernel needs no mask.
+            queries = prefix + own if own > prefix and prefix + own > self.max_short else own
             for span in block:
                 rows = [*span.prefix, *span.rows] + [span.rows[-1]] * (own - len(span.rows))
                 key_rows += rows
@@ -155,12 +165,13 @@ class _Blocks:
                 output_rows[span.rows.start : span.rows.stop] = range(first, first + len(span.rows))
             self.shapes.append((len(block), queries, prefix + own))
         prefix = spans[0].rows.start
-        # The output of a prefix's query is dropped, so any query can stand in for the stem's.
+        # The shared prefix has no queries. Any query can stand in for them, since outputs at prefix rows are dropped.
         self.query_rows = (to_device(query_rows, device) - prefix).clamp_(min=0)
-        self.key_rows, self.output_rows = to_device(key_rows, device), to_device(output_rows[prefix:], device)
+        self.key_rows = to_device(key_rows, device)
+        self.output_rows = to_device(output_rows[prefix:], device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        # One gather and one split for all blocks: a slice each would cost a full-size gradient each.
+        # All blocks share one gather and one split. Slicing would allocate a full-size gradient for every block.
         queries = query.index_select(0, self.query_rows).split([count * rows for count, rows, _ in self.shapes])
         key_sizes = [count * rows for count, _, rows in self.shapes]
         keys, values = (states.index_select(0, self.key_rows).split(key_sizes) for states in (key, value))
@@ -168,7 +179,7 @@ class _Blocks:
         for (count, query_length, key_length), *block in zip(self.shapes, queries, keys, values, strict=True):
             q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in block)
             bias = self._bias(query_length, key_length, layer, query)
-            if bias is not None and key_length <= self.short and layer.softcap is None:
+            if bias is not None and key_length <= self.max_short and layer.softcap is None:
                 output = short_attention(q, k, v, bias, layer.scale)
             else:
                 output = masked_attention(q, k, v, bias, layer)
@@ -176,8 +187,9 @@ class _Blocks:
         return torch.cat(outputs).index_select(0, self.output_rows)
 
     def _bias(self, queries: int, keys: int, layer: Layer, like: Tensor) -> Tensor | None:
+        """Returns a [queries, keys] mask to add to the scores, or None where the kernel's own causal mask will do."""
         window = layer.window if layer.window and layer.window < keys else None
-        if queries == keys > self.short and window is None and layer.softcap is None:
+        if queries == keys > self.max_short and window is None and layer.softcap is None:
             return None
         if (queries, keys, window) not in self.biases:
             visible = like.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)
@@ -188,6 +200,7 @@ class _Blocks:
 
 
 def _similar(spans: Sequence[Span]) -> list[list[Span]]:
+    """Groups spans into blocks that need little padding. Each block has its longest span first."""
     by_prefix: dict[int, list[list[Span]]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: -len(span.rows)):
         blocks = by_prefix[len(span.prefix)]

@@ -1,4 +1,4 @@
-"""Quicker and leaner stand-ins for three parts of transformers' layers: the gated MLP, the RMS norm and the rotation.
+"""Faster, leaner versions of three parts of transformers' layers: the gated MLP, RMS norm and rotary embedding.
 
 They replace the `forward` of one model's modules, and leave its classes, parameters and names as they are.
 """
@@ -14,17 +14,19 @@ from torch import Tensor, nn
 
 from llm_rl.policy.devices import has_triton
 
-# Gemma's norm scales by 1 + weight in fp32, which torch's fused one cannot.
+# Gemma is not listed: its norm scales by 1 + weight in fp32, which torch's fused norm cannot do.
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Olmo2", "Qwen2", "Qwen3", "Qwen3Moe")}
 
 
 def fuse(model: nn.Module) -> None:
+    """Switches the model's modules to the faster versions, where there is one."""
     for module in model.modules():
         if stand_in := _stand_in(module):
-            module.forward = partial(stand_in, module)  # unlike a closure, it follows a deep copy
+            module.forward = partial(stand_in, module)  # a deep copy rebinds a partial, but not a closure
 
 
 def unfuse(model: nn.Module) -> None:
+    """Switches the model back to transformers' own code."""
     for module in filter(_stand_in, model.modules()):
         vars(module).pop("forward", None)
 
@@ -45,7 +47,7 @@ def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
 
 
 class _Norm(torch.autograd.Function):
-    """For a CPU, where torch has no fused one. It keeps its input, where autograd keeps three times as much."""
+    """RMS norm for CPUs, where torch has no fused one. It saves only its input; autograd saves three times as much."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -59,7 +61,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, scale = ctx.saved_tensors
-        normed, precise = hidden * scale, grad.to(torch.float32, copy=True)
+        normed = hidden * scale
+        precise = grad.to(torch.float32, copy=True)
         products = precise * normed
         along_input = (products @ weight.float())[..., None] / -len(weight)
         hidden_grad = precise.mul_(weight).addcmul_(normed, along_input).mul_(scale).to(hidden.dtype)
@@ -67,15 +70,16 @@ class _Norm(torch.autograd.Function):
 
 
 def _gated_mlp(mlp: Any, hidden: Tensor) -> Tensor:
-    gate, up, down = mlp.gate_proj(hidden).contiguous(), mlp.up_proj(hidden).contiguous(), mlp.down_proj
-    # An adapter, or a weight that ZeRO-3 gathers, works only through its own module.
+    gate, up = mlp.gate_proj(hidden).contiguous(), mlp.up_proj(hidden).contiguous()
+    down = mlp.down_proj
+    # The projection can be fused only if it is a bare weight. With an adapter or ZeRO-3, its module has to be called.
     if torch.is_grad_enabled() and type(down) is nn.Linear and down.bias is None and not hasattr(down.weight, "ds_id"):
         return _Gate.apply(gate, up, down.weight)
     return down(_Gate.apply(gate, up, None))
 
 
 class _Gate(torch.autograd.Function):
-    """silu(gate) * up, projected by `weight` if there is one. It keeps two wide tensors where autograd keeps four."""
+    """Computes silu(gate) * up, projected by `weight` if given. It saves two wide tensors where autograd saves four."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
@@ -97,7 +101,7 @@ def _gate_product(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gate_gradients(gate: Tensor, up: Tensor, grad: Tensor, product: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Also computes the product again into `product`, which may be the memory of `grad`."""
+    """Returns the gradients of `gate` and `up`. It also recomputes `product`, which may share memory with `grad`."""
     activated = F.silu(gate)
     gradients = torch.ops.aten.silu_backward(grad * up, gate), grad * activated
     if product is not None:
@@ -106,6 +110,7 @@ def _gate_gradients(gate: Tensor, up: Tensor, grad: Tensor, product: Tensor | No
 
 
 def _gate_steps(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., tuple[Tensor, Tensor]]]:
+    """Returns the gate's forward and backward functions for this device."""
     if not has_triton(device):
         return _gate_product, _gate_gradients
     from llm_rl.policy.ops import kernels
@@ -114,7 +119,7 @@ def _gate_steps(device: torch.device) -> tuple[Callable[..., Tensor], Callable[.
 
 
 def _angles(embedding: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """Gives (None, (cos, sin)) in place of (cos, sin) to ask for the fused rotation."""
+    """Returns (None, (cos, sin)) in place of (cos, sin). The None tells `_intercept_rotation` to use the fused code."""
     angles = type(embedding).forward(embedding, hidden, *args, **kwargs)
     _intercept_rotation(type(embedding).__module__)
     return None, angles
@@ -122,7 +127,10 @@ def _angles(embedding: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[
 
 @cache
 def _intercept_rotation(source_file: str) -> None:
-    """The rotation is a function that all models of a class share. Those that do not ask keep the original."""
+    """Wraps `apply_rotary_pos_emb` in a transformers module.
+
+    All models of one class share that function, so the wrapper calls the original unless `_angles` made the angles.
+    """
     source: Any = sys.modules[source_file]
     original = source.apply_rotary_pos_emb
 
@@ -153,7 +161,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> 
     cos, sin = cos[:, None], torch.cat([sin[..., :half] * -sign, sin[..., half:] * sign], -1)[:, None]
 
     def rotated(states: Tensor) -> Tensor:
-        # With tokens before heads, as they lie in memory.
+        # The roll is done with tokens before heads, which is their order in memory.
         swapped = states.transpose(1, 2).roll(half, -1).transpose(1, 2)
         return (states * cos).addcmul_(swapped, sin).to(states.dtype)
 

@@ -1,6 +1,6 @@
 """Triton kernels for the steps between matrix products. Each reads and writes its tensors once, and computes in fp32.
 
-Import this only where `has_triton` holds. No kernel is specialised on a number of tokens.
+Import this module only if `has_triton` is true. No kernel has to be compiled again for a new number of tokens.
 """
 
 import torch
@@ -28,6 +28,7 @@ def _gate(gates: tl.tensor, ups: tl.tensor, products: tl.tensor, count: tl.tenso
 
 
 def gate_product(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns silu(gate) * up."""
     product = torch.empty_like(gate)
     _gate[(triton.cdiv(gate.numel(), _GATE_BLOCK),)](gate, up, product, gate.numel(), _GATE_BLOCK)
     return product
@@ -49,6 +50,7 @@ def _gate_backward(
 
 
 def gate_gradients(gate: Tensor, up: Tensor, grad: Tensor, product: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of `gate` and `up`. If `product` is given, it also recomputes the product into it."""
     gate_grad, up_grad = torch.empty_like(gate), torch.empty_like(up)
     grid = (triton.cdiv(gate.numel(), _GATE_BLOCK),)
     _gate_backward[grid](gate, up, grad, gate_grad, up_grad, product, gate.numel(), _GATE_BLOCK)
@@ -81,7 +83,10 @@ def _rotate(
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[Tensor, Tensor]:
-    """States are [batch, heads, tokens, head size], and angles [batch, tokens, head size] with equal halves."""
+    """Returns the query and key with the rotary embedding applied. A `sign` of -1 rotates back, for gradients.
+
+    States are [batch, heads, tokens, head size]. Angles are [batch, tokens, head size], with two equal halves.
+    """
     query, key = query.transpose(1, 2).contiguous(), key.transpose(1, 2).contiguous()
     batch, tokens, heads, size = query.shape
     if cos.shape != (batch, tokens, size):
@@ -116,6 +121,7 @@ def _fold_tile(
 def fold_tile(
     products: Tensor, columns: Tensor, chosen: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
 ) -> None:
+    """Updates `chosen` and `normaliser` in place with one tile of logits. `output_layer.py` has the torch version."""
     rows, width = products.shape
     _fold_tile[(rows,)](products, columns, chosen, normaliser, width, float(temperature), softcap, _LOGITS_BLOCK)
 
@@ -138,6 +144,7 @@ def _tile_gradient(
 def tile_gradient(
     products: Tensor, columns: Tensor, scale: Tensor, normaliser: Tensor, temperature: float, softcap: float | None
 ) -> Tensor:
+    """Overwrites `products` with their gradient, and returns them. `output_layer.py` has the torch version."""
     rows, width = products.shape
     grid = rows, triton.cdiv(width, _LOGITS_BLOCK)
     _tile_gradient[grid](products, columns, scale, normaliser, width, float(temperature), softcap, _LOGITS_BLOCK)

@@ -1,4 +1,7 @@
-"""Log-probabilities of chosen tokens from hidden states, without ever holding the full logits."""
+"""Computes chosen tokens' log-probabilities from hidden states, without ever holding the full logits.
+
+The vocabulary is processed in slices, called tiles. The backward pass computes each tile's logits again.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,27 +11,29 @@ from torch import Tensor, nn
 
 from llm_rl.policy.devices import has_triton
 
-# Logits held at once. On a CPU, a tile that stays in the cache; on a GPU, one that fills the device.
+# The number of logits in a tile. On a CPU a tile should fit in the cache, and on a GPU it should keep all cores busy.
 TILE_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 AddRows = Callable[[slice, Tensor], None]
 
 
 class OutputLayer(nn.Module):
-    """A module that owns the weight, so that ZeRO-3 gathers it once around all tiles, forward and backward."""
+    """The tiled output layer. It owns the weight, so ZeRO-3 gathers it once for all tiles of a pass."""
 
     def __init__(self, weight: nn.Parameter, softcap: float | None) -> None:
         super().__init__()
-        self.weight, self.softcap = weight, softcap
+        self.weight = weight
+        self.softcap = softcap
         self.add_to_gradient: AddRows | None = None
-        """If set, it takes the weight's gradient a tile at a time, and autograd gets none."""
+        """If set, this is called with each tile of the weight's gradient, and autograd gets no gradient for it."""
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """[tokens, hidden size] and [tokens] to fp32 [tokens]."""
+        """Takes [tokens, hidden size] states and [tokens] ids, and returns their fp32 log-probabilities, [tokens]."""
         return _TiledLogProbs.apply(hidden, self.weight, targets, temperature, self.softcap, self.add_to_gradient)
 
 
 def capped_logits(products: Tensor, softcap: float | None) -> Tensor:
+    """Returns fp32 logits, soft-capped with tanh if `softcap` is set. It may overwrite `products`."""
     logits = products.float()
     return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
@@ -38,10 +43,11 @@ def _tile_width(weight: Tensor, tokens: int) -> int:
 
 
 def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Slices of the vocabulary, each with its products and the targets' columns, which may lie outside it.
+    """Yields each tile's slice of the vocabulary, its raw logits, and the targets' columns, which may lie outside it.
 
-    Tiling the vocabulary, not the tokens, writes each row of the weight's gradient once. All tiles use the same
-    memory: malloc would give each one's back to the system, and faulting it in again can take as long as the product.
+    Tiling the vocabulary instead of the tokens writes each row of the weight's gradient only once. All tiles share one
+    buffer: malloc would return a freed one to the system, and the page faults on the next can take as long as the
+    matrix product.
     """
     width = _tile_width(weight, len(hidden))
     memory = hidden.new_empty(len(hidden) * width)
@@ -52,7 +58,7 @@ def _tiles(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[sl
 
 
 class _TorchSteps:
-    """The work on a tile where Triton cannot run. `kernels` has the same two functions."""
+    """The work on one tile, for devices without Triton. `kernels.py` has the same two functions."""
 
     def __init__(self, hidden: Tensor, weight: Tensor) -> None:
         self._memory = hidden.new_empty(len(hidden) * _tile_width(weight, len(hidden)), dtype=torch.float32)
@@ -61,8 +67,9 @@ class _TorchSteps:
         self, products: Tensor, columns: Tensor, chosen: Tensor, normaliser: Tensor, temperature: float,
         softcap: float | None,
     ) -> None:  # fmt: skip
-        """Takes one tile into the targets' logits and the log of the softmax's denominator."""
-        logits, nearest = self._logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+        """Updates `chosen`, the targets' logits, and `normaliser`, the log of the softmax's denominator, in place."""
+        logits = self._logits(products, softcap)
+        nearest = columns.clamp(0, products.shape[1] - 1)
         if temperature != 1:
             logits /= temperature
         torch.where(nearest == columns, logits.gather(1, nearest), chosen, out=chosen)
@@ -73,8 +80,9 @@ class _TorchSteps:
         self, products: Tensor, columns: Tensor, scale: Tensor, normaliser: Tensor, temperature: float,
         softcap: float | None,
     ) -> Tensor:  # fmt: skip
-        """Overwrites `products` with their gradient."""
-        logits, nearest = self._logits(products, softcap), columns.clamp(0, products.shape[1] - 1)
+        """Overwrites `products` with their gradient, and returns them."""
+        logits = self._logits(products, softcap)
+        nearest = columns.clamp(0, products.shape[1] - 1)
         slope = (1 - (logits / softcap) ** 2) * scale if softcap else scale
         if temperature != 1:
             logits /= temperature

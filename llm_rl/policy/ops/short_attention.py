@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The weights are kept for the backward pass, so memory grows with the square of the length.
+# The attention weights are kept for the backward pass, so memory grows with the square of the length.
 MAX_KEYS = 1024
-# Scores held at once, so that they stay in the cache.
+# The number of scores to compute at once, so that they stay in the CPU's cache.
 _FORWARD_SCORES, _BACKWARD_SCORES = 1 << 19, 1 << 21
 
 
 def short_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """States are [batch, heads, tokens, head size], and `bias` is [queries, keys]."""
+    """Returns attention's output. States are [batch, heads, tokens, head size], and `bias` is [queries, keys]."""
     batch, heads, _, size = key.shape
-    # Query heads that share a key head act as further queries of it.
+    # Query heads that share a key head are treated as extra queries of that one head.
     states = (each.reshape(batch * heads, -1, size) for each in (query, key, value))
     bias = bias.float().repeat(query.shape[1] // heads, 1)
     return _ShortAttention.apply(*states, bias, scale).view(query.shape)
