@@ -9,7 +9,8 @@ from tests.docs.pages import PAGES, ROOT, tokens_of
 
 FOLDERS = "llm_rl|reward_models|tests|docs|examples|benchmarks|launch|recipes|requirements|\\.ci|\\.github"
 PATH = re.compile(rf"(?<![\w./-])(?:{FOLDERS})/[\w./-]*")
-BENCHMARK = re.compile(r"-m ((?:benchmarks|tests)\.[\w.]+)")
+MODULE = re.compile(r"-m ((?:llm_rl|benchmarks|tests)\.[\w.]+)")
+ONLY_WHEN_INSTALLED = ("llm_rl/launch/", "llm_rl/recipes/")
 
 
 def inline_tokens(page):
@@ -40,8 +41,8 @@ def test_links_resolve(page):
 def test_named_paths_exist(page):
     tokens = [*tokens_of(page), *inline_tokens(page)]
     code = "\n".join(token.content for token in tokens if token.type in ("fence", "code_inline"))
-    paths = PATH.findall(code) + [f"{module.replace('.', '/')}.py" for module in BENCHMARK.findall(code)]
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    paths = PATH.findall(code) + [f"{module.replace('.', '/')}.py" for module in MODULE.findall(code)]
+    assert [path for path in paths if not (ROOT / path).exists() and path not in ONLY_WHEN_INSTALLED] == []
 
 
 @pytest.mark.parametrize(("index", "folder"), [("README.md", "docs/*.md"), ("examples/README.md", "examples/*.*")])
