@@ -30,7 +30,7 @@ import threading
 import traceback
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
+from multiprocessing import Pipe, resource_tracker
 from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 from unittest.mock import patch
@@ -86,10 +86,6 @@ class Program:
 def start_server():
     """Forks the server from this process, which must not have run a test or captured its output yet."""
     global _server
-    import torch
-
-    if sys.platform != "linux" or Path("/dev/nvidiactl").exists() or torch.cuda.device_count():
-        return  # CUDA does not survive a fork
     ours, theirs = Pipe()
     if os.fork():
         theirs.close()
@@ -174,7 +170,13 @@ def _fork_here(*call):
         return _real_fork_exec(*call)
     sys.stdout.flush()
     sys.stderr.flush()
-    if pid := os.fork():
+    copies = {descriptor: os.dup(descriptor) for descriptor in keep}  # a fork closes the resource tracker's
+    pid = os.fork()
+    for descriptor, copy in copies.items():
+        if not pid:
+            os.dup2(copy, descriptor)
+        os.close(copy)
+    if pid:
         return pid
     # The parent's exit handlers and child processes are not the fork's to deal with.
     atexit._clear()
@@ -206,6 +208,7 @@ def _become(program, streams, keep=()):
         for standard, stream in enumerate(streams):
             os.dup2(stream, standard)
         _close_descriptors(keep)
+        resource_tracker._resource_tracker._fd = resource_tracker._resource_tracker._pid = None
         sys.stdout.reconfigure(line_buffering=True)
         threading.current_thread()._daemonic = False  # a daemon thread may have forked
         subprocess._fork_exec = _posixsubprocess.fork_exec = _fork_here

@@ -3,6 +3,8 @@
 import gc
 import importlib
 import os
+import shutil
+import sys
 
 import pytest
 
@@ -20,13 +22,17 @@ def pytest_load_initial_conftests(early_config):
     options = early_config.known_args_namespace
     only_hands_out_tests = getattr(options, "numprocesses", None) and "PYTEST_XDIST_WORKER" not in os.environ
     if not (only_hands_out_tests or options.help or options.version):
+        has_gpu = bool(shutil.which("nvidia-smi"))
+        if not has_gpu:
+            # Even in eager mode, vLLM compiles three small functions of its own, which takes a minute on a CPU.
+            os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
         # Imports make a million objects that live for ever. Collecting garbage among them is only a loss of time.
         gc.disable()
         for name in _SHARED_IMPORTS:
             importlib.import_module(name)
         gc.freeze()
         gc.enable()
-        if not options.no_forks:
+        if sys.platform == "linux" and not (has_gpu or options.no_forks):  # CUDA does not survive a fork
             forking.start_server()
         early_config.pluginmanager.import_plugin("tests.fixtures")
     return (yield)

@@ -29,7 +29,7 @@ class ReplyReader:
         It has no opening <think> if the prompt opened the reasoning, and no </think> if the reasoning never ended.
         """
         token_ids = completion.token_ids
-        if not completion.truncated and token_ids and token_ids[-1] not in self._marks.content_tag_ids:
+        if completion.stop_reason == "end_token" and token_ids and token_ids[-1] not in self._marks.content_tag_ids:
             token_ids = token_ids[:-1]
         lead_in, opened = self._lead_in(prompt)
         text = lead_in + self._decode(token_ids)
@@ -70,7 +70,8 @@ class ReplyReader:
 def _find(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Effect, re.Match[str]]]:
     """Yields the marks in the text, in order and without overlaps. At one position, the mark listed first wins."""
     found = [(mark.effect, match) for mark in marks for match in mark.pattern.finditer(text) if match[0]]
-    end, inside = 0, False
+    end = 0
+    inside = False
     for effect, match in sorted(found, key=lambda pair: pair[1].start()):
         if match.start() < end or (effect is Effect.CLOSE_IF_OPEN and not inside):
             continue
