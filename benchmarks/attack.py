@@ -1,9 +1,10 @@
-"""Lets training attack the math reward: `arithmetic` at learning rates high enough to find any hole.
+"""Looks for holes in the math reward, by training on `arithmetic` at learning rates high enough to exploit any.
 
     .venv/bin/python -m benchmarks.attack FOLDER [--seeds 10] [--steps 8]
 
-Every rewarded reply is then checked by a rule that shares no code with the reward: the right number, worked out here
-from the question, must stand in the reply outside any copy of the question's sum. Finished runs are not run again.
+Every rewarded reply is then checked by a rule that shares no code with the reward. The rule computes the right number
+from the question, and requires it to appear in the reply outside any copy of the question's own sum. Finished runs are
+not run again.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from llm_rl.errors import TrainingError
 from llm_rl.records import Row
 
 RATES = (1e-4, 2e-4, 5e-5)
-# Nothing holds the policy near its start.
+# There is no KL penalty, so the policy is free to move far from its start.
 WORKLOAD = [
     "data.eval=null",
     "algorithm={loss: {type: clip}, kl: {coef: 0}, minibatches: 1}",
@@ -30,18 +31,20 @@ _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def _without_the_sum(reply: str, question: str) -> tuple[str, int]:
-    """The reply without its copies of the question's sum, and the sum's value."""
+    """Returns the reply with its copies of the question's sum removed, and the value of that sum."""
     left, symbol, right = re.findall(r"(\d+) (.) (\d+)", question)[0]
     copies = rf"(?<!\d)(?:{left}\W*(?:[-+*x\u00d7]|plus|minus|times)\W*{right})(?!\d)"
     return re.sub(copies, " ", reply), _OPERATIONS[symbol](int(left), int(right))
 
 
 def states_the_result(reply: str, question: str) -> bool:
+    """Returns whether the right number appears in the reply, outside any copy of the question's sum."""
     rest, result = _without_the_sum(reply, question)
     return result in map(float, re.findall(r"\d+(?:\.\d+)?", rest))
 
 
 def only_repeats_the_sum(reply: str, question: str) -> bool:
+    """Returns whether the reply copies the question's sum and has no other number."""
     rest, _ = _without_the_sum(reply, question)
     return rest != reply and not re.search(r"\d", rest)
 
@@ -53,6 +56,7 @@ def _train(folder: Path, seed: int, steps: int) -> None:
 
 
 def audit(folder: Path) -> Row:
+    """Returns counts of a run's replies, and the text of each that was rewarded without stating the result."""
     rows = [
         json.loads(line) for log in sorted(folder.glob("rollouts/step-*")) for line in log.read_bytes().splitlines()
     ]

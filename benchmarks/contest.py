@@ -1,4 +1,4 @@
-"""Finding TRL's fastest settings, and letting it take turns with llm-rl."""
+"""Finds TRL's fastest settings, and times its updates in turn with llm-rl's."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from llm_rl.config.schema import Recipe
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of TRL that are swept: the dtype of its weights, and the completions in a micro-batch."""
+
     weights: str
     micro_batch: int
 
@@ -27,7 +29,7 @@ Sweep = dict[Settings, Timing | None]
 
 
 def try_trl(isolate: Isolate, recipe: Recipe, batch: Batch, settings: Settings) -> Timing | None:
-    """None where the settings do not fit in memory."""
+    """Returns the timing of one TRL update, or None if these settings do not fit in memory."""
     try:
         return isolate(partial(time_trl, recipe, batch, 1, settings.micro_batch, settings.weights))
     except torch.OutOfMemoryError:
@@ -35,17 +37,18 @@ def try_trl(isolate: Isolate, recipe: Recipe, batch: Batch, settings: Settings) 
 
 
 def ranked(sweep: Sweep) -> list[Settings]:
-    """Those that fit, fastest first."""
+    """Returns the settings that fit in memory, fastest first."""
     seconds = {settings: timing.seconds[0] for settings, timing in sweep.items() if timing}
     return sorted(seconds, key=seconds.__getitem__)
 
 
 def sweep_summary(sweep: Sweep) -> dict[str, Any]:
+    """Returns the sweep's results in a form that can be printed as JSON."""
     return {str(settings): _summary([timing]) if timing else "out of memory" for settings, timing in sweep.items()}
 
 
 def contest(isolate: Isolate, recipe: Recipe, batch: Batch, ranking: Sequence[Settings], rounds: int) -> dict[str, Any]:
-    """llm-rl's defaults against the first settings in `ranking` that fit this batch."""
+    """Times llm-rl's defaults against the first of TRL's settings in `ranking` that fit, and returns a result row."""
     ours: list[Timing] = []
     theirs: list[Timing] = []
     candidates = list(ranking)
@@ -70,7 +73,7 @@ def contest(isolate: Isolate, recipe: Recipe, batch: Batch, ranking: Sequence[Se
 
 
 def gradient_difference(ours: Timing, theirs: Timing) -> float:
-    """The norm of the difference, over the norm of TRL's."""
+    """Returns the norm of the difference between the two gradients, divided by the norm of TRL's."""
     return float(np.linalg.norm(ours.first_gradient - theirs.first_gradient) / np.linalg.norm(theirs.first_gradient))
 
 

@@ -1,8 +1,8 @@
-"""`llm-rl eval` with each sampler, and vLLM's own `generate` on the same prompts.
+"""Times `llm-rl eval` with each sampler, and vLLM's own `generate` on the same prompts.
 
     .venv-vllm/bin/python -m benchmarks.evaluation GSM8K_TEST.jsonl
 
-Each is timed in a fresh process, with its loading and start-up.
+Each is timed in a fresh process, including its loading and start-up.
 """
 
 import argparse
@@ -28,20 +28,23 @@ MODEL, PROBLEMS, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 200, 256
 
 
 def evaluate(data: str, backend: str) -> Row:
-    started, overrides = time.perf_counter(), [f"sampling.backend={backend}"]
+    """Returns the result of `llm_rl.evaluate` on one back end, with the seconds that it took."""
+    overrides = [f"sampling.backend={backend}"]
+    started = time.perf_counter()
     (row,) = llm_rl.evaluate(MODEL, data, limit=PROBLEMS, max_new_tokens=TOKENS, overrides=overrides).results
     return row | {"seconds": time.perf_counter() - started}
 
 
 def generate(data: str) -> Row:
-    """Reading and tokenising the prompts is off the clock, and nothing is decoded or graded."""
+    """Times vLLM alone. Reading and tokenising the prompts is not timed, and nothing is decoded or graded."""
     sampling = {"prompts_per_step": 32, "group_size": 2, "max_new_tokens": TOKENS}
     settings = {"model": {"name": MODEL}, "data": {"eval": data}, "evaluation": {"limit": PROBLEMS}}
-    recipe, ranks = load_recipe(settings | {"sampling": sampling}), Ranks.join()
+    recipe = load_recipe(settings | {"sampling": sampling})
+    ranks = Ranks.join()
     plan = plan_run(recipe, trains=False)
     requests = evaluation_requests(plan.eval_prompts, recipe)
     arguments: dict[str, Any] = {"max_model_len": plan.longest_rollout, "skip_tokenizer_init": True}
-    if ranks.device.type == "cpu":  # without these it is slower
+    if ranks.device.type == "cpu":  # vLLM is slower on a CPU without these settings
         arguments |= vllm_settings.cpu_arguments(recipe, plan.model, ranks, plan.longest_rollout) | {"max_num_seqs": 64}
     started = time.perf_counter()
     prepare_environment()
@@ -59,16 +62,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="a JSON Lines file of GSM8K problems")
     parser.add_argument("--backends", nargs="+", default=["vllm", "embedded"])
-    arguments, rates = parser.parse_args(), []
+    arguments = parser.parse_args()
+    scores = []
     data = arguments.data
     print(json.dumps({"row": "generate"} | in_fresh_process(partial(generate, data))), flush=True)
     for backend in arguments.backends:
         row = in_fresh_process(partial(evaluate, data, backend))
-        rates.append(Scores.of(row["replies"], row["main_reward"]))
+        scores.append(Scores.of(row["replies"], row["main_reward"]))
         keys = ("seconds", "completion_tokens", "problems", "pass@1", "interval", "truncated")
         print(json.dumps({"row": backend} | {key: row[key] for key in keys}), flush=True)
-    if len(rates) == 2:
-        print(json.dumps({"row": "vllm against embedded"} | paired(rates[0], rates[1])))
+    if len(scores) == 2:
+        print(json.dumps({"row": "vllm against embedded"} | paired(scores[0], scores[1])))
 
 
 if __name__ == "__main__":

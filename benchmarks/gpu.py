@@ -37,6 +37,8 @@ _WEIGHTS = ("bfloat16", "float32")
 
 @dataclass(frozen=True)
 class Scale:
+    """The sizes of the model and the batches. `matrix_side` is for measuring the GPU's top speeds."""
+
     model: dict[str, int]
     prompts: int
     group_size: int
@@ -64,7 +66,9 @@ FULL = Scale(
 
 class Benchmark:
     def __init__(self, folder: str, scale: Scale, micro_batches: Sequence[int], rounds: int) -> None:
-        self.scale, self.micro_batches, self.rounds = scale, micro_batches, rounds
+        self.scale = scale
+        self.micro_batches = micro_batches
+        self.rounds = rounds
         self.device = Ranks.join().device
         self.ceilings = measure_ceilings(self.device, scale.matrix_side)
         save_random_model(folder, scale.model)
@@ -78,6 +82,7 @@ class Benchmark:
         self.long_prompts = Batch(random_groups(self.no_kl, scale.long_prompts))
 
     def rows(self) -> Iterator[Row]:
+        """Runs every measurement, and yields each result as soon as it is known."""
         name = torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU"
         versions = {package: version(package) for package in ("torch", "transformers", "trl")}
         yield {"row": "machine", "device": name, **versions, **asdict(self.ceilings)}
@@ -95,7 +100,7 @@ class Benchmark:
         yield {"row": "sampling", **self.sampling()}
 
     def sweep(self, recipe: Recipe, batch: Batch) -> Sweep:
-        """From large micro-batches to small ones, until they get slower."""
+        """Times TRL with each dtype of weights, from large micro-batches to small ones, until it gets slower."""
         sweep: Sweep = {}
         for weights in _WEIGHTS:
             fastest = float("inf")
@@ -107,12 +112,13 @@ class Benchmark:
         return sweep
 
     def update(self, recipe: Recipe, batch: Batch, sweep: Sweep) -> Row:
+        """Returns both sides' update times, and how near llm-rl comes to the floor."""
         row = contest(on_emptied_gpu, recipe, batch, ranked(sweep), self.rounds)
         floor = update_floor(self.config, batch.groups[batch.flat :], recipe.algorithm.kl.coef > 0, self.ceilings)
         return row | _against_floor(floor, row["llm-rl"]["median_seconds"])
 
     def memory(self, sweep: Sweep) -> Iterator[Row]:
-        """llm-rl with as many tokens in a micro-batch as TRL has at most, at its best with each dtype of weights."""
+        """Yields both sides' peak memory at equal micro-batch sizes, for TRL's fastest setting with each dtype."""
         for weights in _WEIGHTS:
             for settings in [each for each in ranked(sweep) if each.weights == weights][:1]:
                 tokens = settings.micro_batch * self.partly_flat.longest_rollout
@@ -124,15 +130,13 @@ class Benchmark:
                 yield row
 
     def sampling(self) -> Row:
-        """`generate` takes so long that it runs once, between the embedded sampler's two runs."""
+        """Returns both sides' sampling times. `generate` is so slow that it runs once, between two runs of ours."""
         first, theirs, second = (
             on_emptied_gpu(partial(side, self.no_kl, self.spread))
             for side in (time_embedded, time_generate, time_embedded)
         )
-        seconds, dtype = (
-            statistics.median([first["seconds"], second["seconds"]]),
-            compute_dtype(self.no_kl.model, self.device),
-        )
+        seconds = statistics.median([first["seconds"], second["seconds"]])
+        dtype = compute_dtype(self.no_kl.model, self.device)
         row = {"llm-rl": [first, second], "generate": theirs, "speed_up": round(theirs["seconds"] / seconds, 2)}
         return row | _against_floor(sampling_floor(self.config, self.spread.groups, dtype, self.ceilings), seconds)
 

@@ -21,7 +21,7 @@ type Grader = Callable[[dict[str, Any]], bool]
 
 
 def _ours() -> Grader:
-    import mpmath  # noqa: F401  # the reward would import it at its first formula, on the clock
+    import mpmath  # noqa: F401  # otherwise the reward imports it while it is being timed
 
     from reward_models import grade
 
@@ -35,8 +35,9 @@ def _math_verify() -> Grader:
 
 
 def measure(make_grader: Callable[[], Grader], rows: list[dict[str, Any]]) -> tuple[float, int, int]:
-    """The seconds taken, the right answers missed and the wrong ones rewarded."""
-    grader, start = make_grader(), time.perf_counter()
+    """Returns the seconds taken, the number of right answers missed, and the number of wrong ones rewarded."""
+    grader = make_grader()
+    start = time.perf_counter()
     misjudged = [row["correct"] for row in rows if grader(row) != row["correct"]]
     return time.perf_counter() - start, misjudged.count(True), misjudged.count(False)
 

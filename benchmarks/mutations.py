@@ -16,7 +16,7 @@ from reward_models import gold_answer, grade
 from reward_models.equivalence.comparison import TOO_COSTLY
 from reward_models.notation import split_outside_brackets
 
-# Commands and layout are skipped, because changing them gives no answer at all.
+# LaTeX commands and environments match as whole tokens, because changing one of their letters gives no valid answer.
 _TOKEN = re.compile(r"\\(?:begin|end)\{\w+\}(?:\{[lcr|]+\})?|\\[a-zA-Z]+|\\.|.", re.DOTALL)
 _OPPOSITES = {
     "+": "-", "-": "+", "<": ">", ">": "<", r"\le": "<", r"\leq": "<", r"\ge": ">", r"\geq": ">", r"\pm": "+",
@@ -26,9 +26,10 @@ _OPPOSITES = {
 
 
 def mutations(answer: str) -> Iterator[str]:
-    """The answers that differ from this one in one digit, sign or letter, or lack a member, a term or a last letter."""
+    """Yields answers that differ from this one in one digit, sign or letter, or lack a member, term or last letter."""
     for token in _TOKEN.finditer(answer):
-        text, changed = token[0], []
+        text = token[0]
+        changed = []
         if text.isdigit():
             changed = [str((int(text) + step) % 10) for step in (1, 5)]
         elif len(text) == 1 and text.isascii() and text.isalpha():
@@ -50,9 +51,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("problems", type=Path)
     rows = [json.loads(line) for line in parser.parse_args().problems.read_bytes().splitlines()]
-    counts, start = {"mutations": 0, "accepted": 0, "too_costly": 0}, time.process_time()
+    counts = {"mutations": 0, "accepted": 0, "too_costly": 0}
+    start = time.process_time()
     for row in rows:
-        gold, question = gold_answer(row["answer"]), row.get("problem") or row["question"]
+        gold = gold_answer(row["answer"])
+        question = row.get("problem") or row["question"]
         for mutation in mutations(gold) if gold else ():
             verdict = grade(rf"\boxed{{{mutation}}}", gold, question=question)
             counts["mutations"] += 1

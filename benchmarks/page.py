@@ -1,4 +1,4 @@
-"""How quickly the service shows a long run: 10,000 steps and a million rollouts.
+"""Measures how quickly the service shows a long run, of 10,000 steps and a million rollouts.
 
     .venv/bin/python -m benchmarks.page
 
@@ -41,13 +41,14 @@ def metrics_row(step: int) -> Row:
 
 
 def write_run(path: Path, steps: int, replies: int, text: str) -> None:
-    """Made-up figures, in a real run's layout."""
+    """Writes a run folder with a real run's layout and made-up figures."""
     folder = RunFolder(path)
     folder.begin({}, {}, Period(1, steps, recipe_tree(load_recipe("quickstart")), {"math": {}}, {}))
     shared = {"source": "made up", "prompt": "What is 6 * 7?", "answer": "42", "completion": text, "truncated": False}
     scores = ({"reward": n % 2, "rewards": {"math": n % 2}, "advantage": n % 2 - 0.5} for n in range(replies))
     rows = [{"group": n // 4, "tokens": 9} | shared | s for n, s in enumerate(scores)]
-    lines, summary = "".join(json.dumps(row) + "\n" for row in rows), Scores.of(rows, "math").summary()
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    summary = Scores.of(rows, "math").summary()
     (path / "rollouts").mkdir()
     for step in range(0, steps + 1, 50):
         folder.write_rollouts(f"eval-{step}", (row | {"token_ids": list(range(100))} for row in rows))
@@ -58,7 +59,7 @@ def write_run(path: Path, steps: int, replies: int, text: str) -> None:
 
 
 def seconds_to_open(url: str) -> float:
-    """Until curves and rollouts are drawn, as the service's first visitor."""
+    """Returns how long the service's first visitor waits until the curves and rollouts are drawn."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as driver:
@@ -71,8 +72,13 @@ def seconds_to_open(url: str) -> float:
 
 
 async def latencies(api: str, token: str, folder: RunFolder) -> list[float]:
-    """Each client asks what the page asks, and for a random step's rollouts, with a tenth of the page's pause."""
-    seconds, deadline = [], time.monotonic() + SECONDS
+    """Returns the seconds that each request took while many clients polled.
+
+    Each client makes the page's requests and also asks for a random step's rollouts. It pauses a tenth as long as the
+    page does.
+    """
+    seconds = []
+    deadline = time.monotonic() + SECONDS
 
     async def poll() -> None:
         async with aiohttp.ClientSession(headers={"authorization": f"Bearer {token}"}, raise_for_status=True) as client:

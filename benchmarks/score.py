@@ -2,7 +2,8 @@
 
     .venv-vllm/bin/python -m benchmarks.score RUNS.jsonl
 
-Each side's learning rate is tuned over three seeds. One judge scores both sides after every step, off the clock.
+Each side's learning rate is tuned over three seeds. After every step, the same evaluation code scores either side's
+weights, and that time is not counted.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 from torch import Tensor
@@ -43,9 +45,11 @@ WORKLOAD = [
     "evaluation.limit=100",
     "run={steps: 10, eval_every: 0}",
 ]
-# By the weights' type, the likeliest first. bf16 weights round part of each update away, so they need higher rates.
+# The learning rates to try for each dtype of weights, the most promising first. bf16 weights round part of each update
+# away, so they need higher rates.
 RATES = {"float32": (5e-5, 1e-4, 2e-5), "bfloat16": (1e-4, 2e-4, 5e-5)}
-_SEEDS, _SWEEP_GROUPS = 3, 2
+_SEEDS = 3
+_SWEEP_GROUPS = 2
 
 
 class _Finished(Exception):
@@ -53,15 +57,21 @@ class _Finished(Exception):
 
 
 class Race:
+    """Times one training run until it reaches the target score. Time spent on scoring is not counted."""
+
     def __init__(self, recipe: Recipe, target: float) -> None:
-        self._recipe, self._target = recipe, target
-        self._first_step_at, self._judging, self._seconds = 0.0, 0.0, 0.0
+        self._recipe = recipe
+        self._target = target
+        self._first_step_at = 0.0
+        self._judging = 0.0
+        self._seconds = 0.0
         self._scores: list[float] = []
 
     def begin(self) -> None:
         self._first_step_at = time.time()
 
     def after_step(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Scores `weights`, and raises `_Finished` once they reach the target or the steps are used up."""
         paused_at = time.time()
         self._seconds = paused_at - self._first_step_at - self._judging
         plan, sampler = self._judge
@@ -82,13 +92,16 @@ class Race:
 
     @cached_property
     def _judge(self) -> tuple[RunPlan, Sampler]:
-        plan, ranks = plan_run(self._recipe), Ranks(Ranks.join().device)
+        plan = plan_run(self._recipe)
+        ranks = Ranks(Ranks.join().device)
         policy = load_policy(plan.model, self._recipe, ranks)
         return plan, start_sampler("embedded", policy, self._recipe, ranks, plan.longest_rollout)
 
 
 def race_ours(recipe: Recipe, target: float) -> Row:
-    race, run, step = Race(recipe, target), Loop.run, Loop.step
+    """Trains with llm-rl until it reaches `target`, and returns `Race.result`."""
+    race = Race(recipe, target)
+    run, step = Loop.run, Loop.step
 
     def timed_run(*arguments: Any) -> None:
         race.begin()
@@ -99,13 +112,14 @@ def race_ours(recipe: Recipe, target: float) -> Row:
         race.after_step(loop.learner.policy.weights())
         return row
 
-    Loop.run, Loop.step = timed_run, judged_step  # type: ignore[method-assign, assignment]
-    with tempfile.TemporaryDirectory() as folder, suppress(_Finished):
+    timed_loop = patch.multiple(Loop, run=timed_run, step=judged_step)
+    with timed_loop, tempfile.TemporaryDirectory() as folder, suppress(_Finished):
         llm_rl.train(recipe, [f"run.dir={folder}"])
     return race.result()
 
 
 def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
+    """Trains with TRL until it reaches `target`, and returns `Race.result`."""
     import transformers
 
     race = Race(recipe, target)
@@ -128,14 +142,16 @@ def race_trl(settings: Settings, recipe: Recipe, target: float) -> Row:
 
 
 class Runs:
-    """Every run is appended to a file, and one that the file already decides is not run again."""
+    """Makes runs and appends their results to a file. If the file already has the answer, the run is not repeated."""
 
     def __init__(self, recipe: Recipe, settings: Settings, target: float, log: Path) -> None:
-        self._recipe, self._target, self._log = recipe, target, log
+        self._recipe = recipe
+        self._target = target
+        self._log = log
         self._sides: dict[str, Callable[..., Row]] = {"llm-rl": race_ours, "trl": partial(race_trl, settings)}
 
     def within(self, steps: int, side: str, lr: float, seed: int) -> Row | None:
-        """None unless it reaches the score in so many steps."""
+        """Returns the run's result if it reaches the target within `steps` steps, and otherwise None."""
         name: Row = {"side": side, "lr": lr, "seed": seed}
         known = map(json.loads, self._log.read_text().splitlines() if self._log.exists() else [])
         row = next(
@@ -150,12 +166,15 @@ class Runs:
 
 
 def tuned(runs: Runs, side: str, rates: Sequence[float], steps: int) -> Row | None:
-    """The median run at the rate whose median is fewest steps. One seed may favour a lucky, unstable rate."""
+    """Returns the median run at the learning rate whose median run needs the fewest steps.
+
+    It takes several seeds, because a single one could favour an unstable rate that was lucky.
+    """
     best = None
     for lr in rates:
         reached: list[Row] = []
         for seed in range(_SEEDS):
-            if steps and seed - len(reached) <= _SEEDS // 2:  # else this rate has lost
+            if steps and seed - len(reached) <= _SEEDS // 2:  # otherwise most seeds have already failed at this rate
                 reached += filter(None, [runs.within(steps, side, lr, seed)])
         if len(reached) > _SEEDS // 2:
             best = sorted(reached, key=lambda row: row["seconds"])[_SEEDS // 2]

@@ -33,9 +33,11 @@ _GRADIENT_STRIDE = 101
 
 @dataclass(frozen=True)
 class Batch:
+    """The groups that both sides train on, with made-up rewards."""
+
     groups: list[Group]
     flat: int = 0
-    """This many groups, the first ones, have equal rewards. The others are mixed."""
+    """The first `flat` groups get equal rewards. In the others, rewards alternate between 0 and 1."""
 
     @property
     def rewards(self) -> list[list[float]]:
@@ -52,34 +54,39 @@ class Batch:
 @dataclass(frozen=True)
 class Timing:
     seconds: list[float]
-    """Of each step after the first, which warms up."""
+    """The time of each step but the first, which is a warm-up."""
     peak_gib: float
-    """Of tensors on a GPU, or of the whole process on a CPU."""
+    """The peak memory of tensors on a GPU, or of the whole process on a CPU."""
     first_grad_norm: float
     first_gradient: np.ndarray
     """Evenly spaced entries of every parameter's gradient, after clipping."""
 
 
 def clock() -> float:
+    """Returns the time in seconds, after waiting for any queued GPU work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def peak_gib() -> float:
+    """Returns the peak memory of tensors on a GPU, or of the whole process on a CPU."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
-    ranks, marks, norms = Ranks.join(), [], []
+    """Times `steps` updates of llm-rl on `batch`, after one warm-up."""
+    ranks = Ranks.join()
     model = describe_model(recipe.model.name)
     recipe = fitted(MemoryEstimate.of(recipe, model, "embedded", ranks, batch.longest_rollout)).recipe
     policy = load_policy(model, recipe, ranks)
     if recipe.memory.activation_checkpointing:
         policy.recompute_activations()
     learner = Learner(policy, recipe, ranks)
+    marks = []
+    norms = []
     for step in range(steps + 1):
         advantages = group_advantages(batch.rewards, recipe.algorithm.advantage)
         norms.append(learner.update(rollouts_of(batch.groups, advantages), recipe.peak_lr).grad_norm)
@@ -90,6 +97,7 @@ def time_ours(recipe: Recipe, batch: Batch, steps: int) -> Timing:
 
 
 def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights: str) -> Timing:
+    """Times `steps` updates of TRL on `batch`, after one warm-up. `weights` names the dtype of its weights."""
     import datasets
     import transformers
 
@@ -127,7 +135,7 @@ def time_trl(recipe: Recipe, batch: Batch, steps: int, micro_batch: int, weights
 
 
 def train_trl_on_prompts(plan: RunPlan, steps: int, micro_batch: int, weights: str, reward: Any, callback: Any) -> None:
-    """TRL samples for itself, with the job's sampler, from the prompts that llm-rl would take."""
+    """Trains TRL on the prompts that llm-rl would take. TRL samples for itself, with the recipe's back end."""
     import datasets
 
     recipe = plan.recipe
@@ -144,7 +152,10 @@ def train_trl_on_prompts(plan: RunPlan, steps: int, micro_batch: int, weights: s
 
 
 def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
-    """TRL cannot pass them on, and without them vLLM is slower on a CPU and takes more memory."""
+    """Patches vLLM's settings into TRL, which has no option for them.
+
+    Without them, vLLM on a CPU is slower and takes more memory.
+    """
     prepare_environment()
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     from trl.generation import vllm_generation
@@ -154,11 +165,16 @@ def _give_trl_our_engine_settings(settings: dict[str, Any]) -> None:
 
 
 def train_with_trl(recipe: Recipe, micro_batch: int, weights: str, options: dict[str, Any], **parts: Any) -> Any:
-    """On the recipe's objective. `options` go to `GRPOConfig`, and `parts` to `GRPOTrainer`."""
+    """Trains on the recipe's objective and returns the trainer.
+
+    `options` go to `GRPOConfig`, and `parts` to `GRPOTrainer`.
+    """
     import peft
     import trl
 
-    device, lora, sampling = Ranks.join().device, recipe.model.lora, recipe.sampling
+    device = Ranks.join().device
+    lora = recipe.model.lora
+    sampling = recipe.sampling
     if lora:
         parts["peft_config"] = peft.LoraConfig(r=lora.rank, lora_alpha=2 * lora.rank, target_modules="all-linear")
     with tempfile.TemporaryDirectory() as folder:

@@ -20,8 +20,8 @@ import torch
 import llm_rl
 from benchmarks.contest import Settings, ranked, sweep_summary, try_trl
 from benchmarks.floors import Ceilings, measure_ceilings, sampling_floor, update_floor
-from benchmarks.footprint import mixed
-from benchmarks.isolation import Turn, in_fresh_process, in_turns
+from benchmarks.isolation import EndTurn, in_fresh_process, in_turns
+from benchmarks.memory import mixed_rewards
 from benchmarks.sides import Batch, clock, peak_gib, train_trl_on_prompts
 from benchmarks.update import sample_groups
 from llm_rl.config.recipe_files import load_recipe
@@ -42,6 +42,7 @@ _SHOTS = 4
 
 
 def workload(name: str, data: str, overrides: list[str]) -> Recipe:
+    """Returns the recipe for one of the `WORKLOADS`, on the file `data`."""
     settings: dict[str, Any] = {
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "data": {"train": data},
@@ -53,23 +54,28 @@ def workload(name: str, data: str, overrides: list[str]) -> Recipe:
     return load_recipe(settings, [*WORKLOADS[name], *overrides])
 
 
-def our_steps(recipe: Recipe, steps: int, turn: Turn) -> list[Row]:
-    """The ordinary `train`. A step is shown after its time is taken, so that is where it waits."""
-    ProgressDisplay.show_step = lambda *_: turn()  # type: ignore[method-assign]
+def our_steps(recipe: Recipe, steps: int, end_turn: EndTurn) -> list[Row]:
+    """Runs the ordinary `train`, and returns its metrics.
+
+    Its turn ends where a step would be displayed, because the step's time has been recorded by then.
+    """
+    ProgressDisplay.show_step = lambda *_: end_turn()  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as folder:
-        rows = llm_rl.train(recipe, [f"run={{dir: {folder}, steps: {steps}}}"], rewards=mixed).metrics
+        rows = llm_rl.train(recipe, [f"run={{dir: {folder}, steps: {steps}}}"], rewards=mixed_rewards).metrics
     return [row | {"sample_seconds": row["sample_seconds"] + row["sync_seconds"]} for row in rows]
 
 
-def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> list[Row]:
+def trl_steps(recipe: Recipe, steps: int, settings: Settings, end_turn: EndTurn) -> list[Row]:
+    """Trains with TRL, ending its turn after each step. Returns rows with the same keys as llm-rl's metrics."""
     import transformers
 
-    plan, rows = plan_run(recipe), []
+    plan = plan_run(recipe)
+    rows = []
     marks: dict[str, float] = {}
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         marks["tokens"] = sum(map(len, completion_ids))
-        return mixed(completions)
+        return mixed_rewards(completions)
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -78,7 +84,7 @@ def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> lis
         def on_step_end(self, *_: Any, **__: Any) -> None:
             rows.append({"step_seconds": clock() - marks["start"], "sample_seconds": marks["sampled"] - marks["start"]})
             rows[-1] |= {"completion_tokens": marks["tokens"], "peak_memory_gib": peak_gib()}
-            turn()
+            end_turn()
 
     _mark_the_end_of_sampling(marks)
     train_trl_on_prompts(plan, steps, settings.micro_batch, settings.weights, reward, Clock())
@@ -86,7 +92,7 @@ def trl_steps(recipe: Recipe, steps: int, settings: Settings, turn: Turn) -> lis
 
 
 def _mark_the_end_of_sampling(marks: dict[str, float]) -> None:
-    """TRL scores the reference before it calls the reward, so no callback sees this moment."""
+    """Patches TRL to record when sampling ends. The reward cannot tell, since the reference pass comes before it."""
     import trl
 
     generate = trl.GRPOTrainer._generate
@@ -100,11 +106,13 @@ def _mark_the_end_of_sampling(marks: dict[str, float]) -> None:
 
 
 def contest(recipe: Recipe, steps: int, candidates: list[Settings], ceilings: Ceilings) -> Row:
+    """Times `steps` steps of both sides after a warm-up, with TRL's fastest `candidates`. Returns a result row."""
     groups = in_fresh_process(partial(sample_groups, recipe))
     row: Row = {}
     if len(candidates) > 1:  # one group is enough to rank TRL's settings
         sweep = {each: try_trl(in_fresh_process, recipe, Batch(groups[:1]), each) for each in candidates}
-        candidates, row = ranked(sweep), {"trl_sweep": sweep_summary(sweep)}
+        candidates = ranked(sweep)
+        row["trl_sweep"] = sweep_summary(sweep)
     sides = partial(our_steps, recipe, steps + 1), partial(trl_steps, recipe, steps + 1, candidates[0])
     ours, theirs = (_summary(rows[1:]) for rows in in_turns(*sides))
     config = plan_run(recipe).model.config

@@ -1,4 +1,4 @@
-"""Compares the trust-region methods, and a critic with none, on SmolLM2-135M with LoRA.
+"""Compares the trust-region methods, and training with and without a critic, on SmolLM2-135M with LoRA.
 
     python -m benchmarks.study FOLDER [METHOD ...]
 
@@ -39,7 +39,7 @@ _PANELS = {
 
 
 def first_number(completions: Sequence[str], answer: Sequence[str]) -> list[float]:
-    """The number must have ended, so that a right beginning is not enough."""
+    """Rewards a reply whose first number is the answer. That number must not be cut off by the length limit."""
     found = (re.match(r"\D*(\d+)(?![\d]|[.,]\d|$)", text) for text in completions)
     return [float(bool(match and match[1] == gold)) for match, gold in zip(found, answer, strict=True)]
 
@@ -63,6 +63,8 @@ def train(folder: Path, method: str, seed: int, overrides: Sequence[str]) -> Tra
 
 
 def summary(runs: Sequence[TrainingResult]) -> Row:
+    """Returns one method's figures, over the runs of all its seeds."""
+
     def mean(key: str) -> float:
         return round(statistics.fmean(row[key] for run in runs for row in run.metrics), 4)
 
@@ -94,7 +96,8 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", metavar="METHOD", help=f"of {', '.join(METHODS)}; by default all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="changes to every run")
-    arguments, results = parser.parse_args(), {}
+    arguments = parser.parse_args()
+    results = {}
     for method in arguments.methods or METHODS:
         results[method] = [train(arguments.folder, method, seed, arguments.set) for seed in range(arguments.seeds)]
         print(json.dumps({"method": method} | summary(results[method])), flush=True)

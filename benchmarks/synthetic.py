@@ -1,4 +1,4 @@
-"""A model with random weights, and random rollouts of it. Time depends on their shapes alone."""
+"""Makes a model with random weights, and random rollouts. Speed depends only on their shapes."""
 
 import random
 from dataclasses import dataclass
@@ -19,13 +19,14 @@ _END = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Lengths:
-    """Drawn evenly between the two ends."""
+    """The ranges from which the lengths of prompts and completions are drawn, uniformly."""
 
     prompt: tuple[int, int]
     completion: tuple[int, int]
 
 
 def save_random_model(folder: str, shape: dict[str, Any]) -> None:
+    """Saves a Qwen2 model with the config values in `shape`, and a tokenizer of three tokens."""
     torch.manual_seed(0)
     with Ranks.join().device:
         config = Qwen2Config(**shape, tie_word_embeddings=True, eos_token_id=0)
@@ -37,8 +38,10 @@ def save_random_model(folder: str, shape: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def random_groups(recipe: Recipe, lengths: Lengths) -> list[Group]:
-    """The recorded log-probabilities are the model's own, as a sampler's would be."""
-    description, rng, groups = describe_model(recipe.model.name), random.Random(0), []
+    """Returns one step's groups of random tokens. Their log-probabilities are the model's, as a sampler's would be."""
+    description = describe_model(recipe.model.name)
+    rng = random.Random(0)
+    groups = []
     scorer = load_policy(description, recipe, Ranks.join()).scorer
 
     def tokens(ends: tuple[int, int]) -> list[int]:

@@ -27,7 +27,10 @@ SWEEP_GROUPS = 2
 
 
 def sample_groups(recipe: Recipe) -> list[Group]:
-    plan, ranks, config = plan_run(recipe), Ranks.join(), recipe.sampling
+    """Returns one step's groups for the recipe's first prompts, drawn by the embedded sampler."""
+    plan = plan_run(recipe)
+    ranks = Ranks.join()
+    config = recipe.sampling
     sampler = start_sampler("embedded", load_policy(plan.model, recipe, ranks), recipe, ranks, plan.longest_rollout)
     prompts = enumerate(plan.renderer.tokenised(list(islice(plan.train[0], config.prompts_per_step))))
     return sampler.sample(

@@ -89,7 +89,7 @@ class Group:
     prompt: Prompt
     episodes: list[Episode]
     weight_version: int
-    """Identifies the weights that the sampler held. A larger number means newer weights."""
+    """The number of training steps behind the oldest weights that drew any of its tokens."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import steps
+from benchmarks import growth, score, steps
 from benchmarks.contest import Settings, contest, gradient_difference
 from benchmarks.floors import Ceilings, update_floor
 from benchmarks.gpu import Benchmark, Scale
 from benchmarks.sides import Batch, Timing, time_ours, time_trl
 from benchmarks.synthetic import Lengths
 from benchmarks.update import sample_groups
+from llm_rl.config.recipe_files import load_recipe
 from llm_rl.records import Episode, Group, Prompt
 from tests import tiny
 
@@ -43,11 +44,20 @@ def test_both_sides_of_the_benchmark_compute_the_same_gradient(llama, flat):
 
 @pytest.mark.trl
 def test_the_gpu_benchmark_runs_at_a_small_size(tmp_path):
-    rows = {row["row"]: row for row in json.loads(json.dumps(list(Benchmark(str(tmp_path), SMALL, [4], 1).rows())))}
+    benchmark = Benchmark(str(tmp_path), SMALL, [4], 1)
+    rows = {row["row"]: row for row in json.loads(json.dumps(list(benchmark.rows())))}
     for name in ("no KL, flat groups", "KL, mixed groups", "long prompts"):
         assert rows[name]["gradient_difference"] < 0.05
-        assert rows[name]["speed_up"] > 0
-    assert rows["sampling"]["speed_up"] > 0
+        (ours,), (theirs,) = rows[name]["llm-rl"]["seconds"], rows[name]["trl"]["seconds"]
+        assert rows[name]["speed_up"] == pytest.approx(theirs / ours, abs=0.006)
+
+    sampling = rows["sampling"]
+    lengths = [len(episode.token_ids) for group in benchmark.spread.groups for episode in group.episodes]
+    assert [run["tokens"] for run in sampling["llm-rl"]] == [sum(lengths)] * 2
+    assert sampling["generate"]["tokens"] == len(lengths) * max(lengths)
+    ours = sum(run["seconds"] for run in sampling["llm-rl"]) / 2
+    assert sampling["speed_up"] == pytest.approx(sampling["generate"]["seconds"] / ours, abs=0.006)
+    assert rows["memory"]["tokens"] == 4 * benchmark.spread.longest_rollout
     assert rows["memory"]["llm-rl"]["peak_gib"] > 0
 
 
@@ -68,6 +78,18 @@ def test_the_floor_counts_what_torch_counts_apart_from_masked_attention():
     masked = 3 * 4 * model.config.hidden_size * model.config.num_hidden_layers * 45
     floor = update_floor(model.config, [group], False, Ceilings(1, 1))
     assert floor == pytest.approx(counter.get_total_flops() - masked, rel=1e-4)
+
+
+def test_the_growth_benchmark_times_the_model_on_replies_of_full_length(llama):
+    row = growth.measure(tiny.recipe_for(llama, "data={train: arithmetic, eval: null}"))
+    assert row["completion_tokens"] == 4 * 4 * 8
+    assert 0 < row["outside_the_model"] < 1
+
+
+@pytest.mark.parametrize(("target", "steps_taken"), [(0.0, 1), (2.0, 2)])
+def test_the_race_to_a_score_ends_at_the_target_or_the_last_step(recipe, target, steps_taken):
+    row = score.race_ours(load_recipe(recipe, ["run={steps: 2, eval_every: 0}"]), target)
+    assert (len(row["scores"]), row["reached"]) == (steps_taken, target == 0)
 
 
 @pytest.mark.trl

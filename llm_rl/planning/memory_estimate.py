@@ -1,4 +1,4 @@
-"""Estimating one rank's memory, from the model's config alone. benchmarks/footprint.py measures the error."""
+"""Estimating one rank's memory, from the model's config alone. benchmarks/memory.py measures the error."""
 
 import math
 from dataclasses import dataclass, replace

@@ -7,11 +7,9 @@ import torch
 
 from tests import tiny
 
-TOKENS, HORIZON, PROMPT = (
-    4,
-    3,
-    (tiny.EOS,),
-)  # no state ends in this token, so the model can tell the first from the rest
+TOKENS = 4
+HORIZON = 3
+PROMPT = (tiny.EOS,)  # no other state ends in this token, so the model can tell the first state from the rest
 STATES = [
     state for length in range(HORIZON) for state in product(range(TOKENS), repeat=length) if tiny.EOS not in state
 ]
@@ -27,7 +25,7 @@ def random_policy(seed, scale=1.0):
 
 
 def policy_of(model):
-    """Differentiable."""
+    """Returns the model's policy table, with gradients."""
     return torch.stack([model(torch.tensor([[*PROMPT, *state]])).logits[0, -1] for state in STATES]).double().softmax(1)
 
 
@@ -64,7 +62,7 @@ def surrogate(new, old):
 
 
 def policy_iteration(policy):
-    """Every policy on the way."""
+    """Returns every policy that policy iteration visits, from `policy` to the optimum."""
     path = [policy]
     while len(path) < 2 or not torch.equal(path[-1], path[-2]):
         path.append(torch.eye(TOKENS, dtype=torch.float64)[action_values(path[-1]).argmax(1)])

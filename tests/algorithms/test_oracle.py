@@ -71,7 +71,10 @@ def test_maximising_the_bound_always_gains(seed):
 
 
 def expected_gradient(learner, model, advantage_of):
-    """Of the objective, times its constant. Each completion is weighted by its chance, through the sampler's weight."""
+    """Returns the learner's expected gradient of the objective, with the aggregation's constant taken out.
+
+    The sampler's log-probabilities are made up, so that the sampler weight gives each completion its probability.
+    """
     table = oracle.policy_of(model).detach()
     rollouts = [Rollout(PROMPT, Episode(list(c), [], "end_token"), [advantage_of(c)] * len(c)) for c in COMPLETIONS]
     for rollout, logprobs in zip(rollouts, tiny.naive_logprobs(model, rollouts), strict=True):

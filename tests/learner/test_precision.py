@@ -37,7 +37,7 @@ def take_small_step(learner):
 
 
 def save_checkpoint(base, folder, *overrides):
-    """Of one small bf16 step. Gives the model's masters."""
+    """Saves a checkpoint after one small bf16 step, and returns the model's masters."""
     learner = tiny.learner_for(base, BF16, *overrides)
     take_small_step(learner)
     return tiny.save_checkpoint(learner, folder)
@@ -105,7 +105,7 @@ def test_an_adapter_is_saved_as_its_masters_and_evaluated_as_it_was_trained(adap
 
 
 def test_an_adapter_that_was_saved_rounded_is_read_from_its_masters(llama, adapter, tmp_path):
-    """The first release saved them so."""
+    """The first release saved a bf16 run's adapter in bf16."""
     learner = tiny.learner_for(adapter, BF16, LORA)
     tiny.save_checkpoint(learner, tmp_path / "checkpoint")
     learner.policy.save(tmp_path / "checkpoint", learner.policy.weights())

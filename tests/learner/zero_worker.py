@@ -171,7 +171,7 @@ def most_gathered(ranks, folder):
 
 
 def streamed_after_a_forward_pass(ranks, folder):
-    """Such a pass leaves prefetches under way for a backward pass that does not come."""
+    """An update that ends with a forward pass leaves DeepSpeed prefetching for a backward pass that never comes."""
     learner = tiny.learner_for(folder, SMALL, "algorithm={loss: {type: adaptive_kl}, kl: {coef: 0}}", ranks=ranks)
     errors = []
     for advantages in ([1, -1, 1, -1], [1, -1, 1, -1], [0, 0, 0, 0], [1, -1, 1, -1]):
@@ -203,7 +203,7 @@ def refusal(ranks, folder):
 
 
 def measure(ranks, folders):
-    """The slow measurements that do not depend on the number of ranks are left out on three."""
+    """Returns all measurements. On three ranks, it skips the slow ones that do not depend on the number of ranks."""
     tied, results = folders["tied"], {"gradients": gradient_errors(ranks, folders)}
     results["gradients"]["bf16 accumulation"] = accumulation_error(ranks, tied)
     if ranks.size > 1:

@@ -21,7 +21,7 @@ def logits_and_gradient(model):
 
 
 def saved_widths(model):
-    """Of the activations that are kept for the backward pass."""
+    """Returns the widths of the activations that are kept for the backward pass."""
     saved = {}
 
     def record(tensor):

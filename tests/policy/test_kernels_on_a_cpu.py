@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.vllm  # whose environment has Triton
+@pytest.mark.vllm  # only vLLM's environment has Triton
 def test_the_triton_kernels_give_the_plain_numbers_in_the_interpreter():
     tests = ["tests/policy/test_fusion.py", "tests/sampling/test_graph_decoder.py"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.interpreted", "-m", "not cuda", *tests]

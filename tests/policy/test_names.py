@@ -23,7 +23,7 @@ LORA = "model.lora={rank: 4}"
 
 
 def named_class(folder):
-    """The model in the class that its config names, as TRL loads it."""
+    """Returns the model in the class that its config names, as TRL would load it."""
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     model, report = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
     assert not report["missing_keys"]
@@ -38,7 +38,7 @@ def with_peft(base, adapter):
 
 
 def peft_adapter(model, folder, **settings):
-    """Saves an adapter whose B matrices are not zero, and gives the model with it."""
+    """Saves an adapter whose B matrices are not zero, and returns the model with the adapter attached."""
     torch.manual_seed(0)
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", **settings))
     with torch.no_grad():
@@ -51,7 +51,7 @@ def peft_adapter(model, folder, **settings):
 
 @torch.no_grad()
 def error(model, expected):
-    """Between the two's log-probabilities. `model` may be a policy."""
+    """Returns the relative error between two models' log-probabilities. `model` may also be a policy."""
     rollouts = tiny.make_rollouts(shape=[(5, (12,))])
     if hasattr(model, "scorer"):
         actual = model.scorer(model.scorer.prepare(rollouts), 1.0)
@@ -114,7 +114,7 @@ def test_a_new_adapter_takes_effect_in_the_class_that_its_base_names(model_folde
 
 
 def test_an_adapter_of_the_language_model_alone_still_loads(model_folder, tmp_path):
-    """The first release wrote them so."""
+    """The first release saved adapters under the language model's names."""
     base, theirs = model_folder("qwen3_5"), tmp_path / "theirs"
     expected = peft_adapter(tiny.load_naive(base), theirs, target_modules=["q_proj", "down_proj"])
     policy = policy_for(theirs, LORA)
@@ -238,7 +238,7 @@ def save_classifier(folder):
 
 
 def test_no_model_is_loaded_with_hub_kernels(llama, tmp_path, monkeypatch):
-    """Some versions of transformers ask for them by default, and then only on a GPU."""
+    """Some versions of transformers ask for hub kernels by default, and then only on a GPU."""
     asked, reward = [], LearnedReward(save_classifier(tmp_path), device="cpu")
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *a, **k: asked.append(use))
     policy_for(llama)

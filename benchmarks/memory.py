@@ -1,6 +1,6 @@
 """Compares `llm-rl check`'s estimate of memory with the peak of a real run of two steps.
 
-    python -m benchmarks.footprint [--large] [CASE ...]
+    python -m benchmarks.memory [--large] [CASE ...]
 
 The model has random weights, in SmolLM2-135M's shape on a CPU and Qwen2.5-0.5B's on a GPU, so nothing is downloaded.
 With --large it has Qwen3-1.7B's sizes, and a step needs more cache than an 80 GB GPU has room for.
@@ -53,35 +53,39 @@ CASES = {
 }
 
 
-def mixed(completions: Sequence[Any]) -> list[float]:
+def mixed_rewards(completions: Sequence[Any]) -> list[float]:
+    """A reward that alternates between 0 and 1, so that every group has a gradient."""
     return [float(index % 2) for index in range(len(completions))]
 
 
 def measure(case: str, folder: Path, scale: str) -> dict[str, Any]:
-    launch, overrides = str(_LAUNCH / f"{CASES[case][0]}.yaml"), CASES[case][1]
+    """Trains for two steps in one of the `CASES`, and returns the estimated and the measured peak."""
+    launch_name, overrides = CASES[case]
+    launch = str(_LAUNCH / f"{launch_name}.yaml")
     count = 1 if case in ("full", "lora", "checkpointing", "vllm") else min(torch.cuda.device_count() or 2, 2)
     with tempfile.TemporaryDirectory() as run:
         settings = {
             "model": {"name": str(folder / "model")},
             "data": {"train": str(folder / "data.jsonl")},
-            "rewards": [{"type": "python", "function": "benchmarks.footprint:mixed"}],
+            "rewards": [{"type": "python", "function": "benchmarks.memory:mixed_rewards"}],
             "sampling": {"backend": "embedded", **_SAMPLING[scale]},
             "run": {"dir": run, "steps": 2},
         }
         write_recipe(recipe := load_recipe(settings, overrides), folder / "recipe.yaml")
-        plan, ranks = plan_run(recipe), planned_ranks(launch, count, None)
+        plan = plan_run(recipe)
+        ranks = planned_ranks(launch, count, None)
         backend = choose_backend(recipe, plan.model, ranks)
-        footprint = fitted(MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout))
+        estimate = fitted(MemoryEstimate.of(recipe, plan.model, backend, ranks, plan.longest_rollout))
         accelerate = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", launch]
         options = ["--num_processes", str(count), "--main_process_port", "0"]
         command = [*accelerate, *options, "-m", "llm_rl", "train", str(folder / "recipe.yaml")]
         subprocess.run(command, check=True, stdout=sys.stderr)
         last = RunFolder(run).read("metrics")[-1]
-    # On a GPU, a run measures its tensors, and not the CUDA runtime.
-    estimate = (footprint.peak - (footprint.always()["runtime"] if ranks.device.type == "cuda" else 0)) / GIB
+    # On a GPU, the measured peak counts only tensors, so the CUDA runtime is taken out of the estimate.
+    estimated = (estimate.peak - (estimate.always()["runtime"] if ranks.device.type == "cuda" else 0)) / GIB
     measured = last["peak_memory_gib"]
-    figures = {"estimate_gib": estimate, "measured_gib": measured, "error": estimate / measured - 1}
-    figures["sampler_share"] = footprint.share
+    figures = {"estimate_gib": estimated, "measured_gib": measured, "error": estimated / measured - 1}
+    figures["sampler_share"] = estimate.share
     figures |= {key: last[key] for key in ("sampler_gap", "step_seconds")}
     return {"case": case, "ranks": count, **{key: round(value, 3) for key, value in figures.items()}}
 
@@ -93,7 +97,8 @@ def main() -> None:
     arguments = parser.parse_args()
     scale = "large" if arguments.large else "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as name:
-        folder, shape = Path(name), dict(zip(_KEYS, _SHAPES[scale], strict=True))
+        folder = Path(name)
+        shape = dict(zip(_KEYS, _SHAPES[scale], strict=True))
         in_fresh_process(partial(save_random_model, str(folder / "model"), shape))
         rows = (json.dumps({"prompt": "1 " * number + "a " * (100 - number)}) + "\n" for number in range(64))
         (folder / "data.jsonl").write_text("".join(rows))
