@@ -29,12 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     types = get_type_hints(EvaluationOptions)
     for name, option in EvaluationOptions.model_fields.items():
         is_integer = types[name] in (int, int | None)
+        sentence = str(option.description)
         parser.add_argument(
             flag_for(name),
             type=whole_number if is_integer else float,
             default=SUPPRESS,
             metavar="N" if is_integer else name.split("_")[-1][0].upper(),
-            help=option.description,
+            help=sentence[0].lower() + sentence[1:].removesuffix("."),
         )
     parser.add_argument("--json", metavar="FILE", help="write the results, with every reply and setting")
     parser.add_argument("--plot", metavar="FILE", help="draw the scores over steps, as .png, .svg or .pdf")

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ def _variant_tables(node: Node, variants: list[dict[str, Node]]) -> Iterator[str
     yield from _table(("Key", "With `type`", "Default", "Values", "Meaning"), rows)
 
 
-def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Iterator[str]:
+def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
     yield f"| {' | '.join(headings)} |"
     yield "|---" * len(headings) + "|"
     yield from (f"| {' | '.join(row)} |" for row in rows)

@@ -13,17 +13,17 @@ class EvaluationOptions(Section):
     """Each field is a command-line flag, a field of the service's request, and a keyword of `llm_rl.evaluate`."""
 
     samples: EvaluationSamples = 1
-    """Replies to each problem. Default: 1."""
+    """Replies to each problem; default: 1."""
     temperature: EvaluationTemperature | None = None
-    """Default: 0 (greedy) with one sample. With more, the run's training temperature, or 1."""
+    """The temperature; default: 0 (greedy) with one sample, and with more, the run's training temperature or 1."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only from the likeliest tokens that together have this probability. Default: 1."""
+    """Sample only from the likeliest tokens that together have this probability; default: 1."""
     max_new_tokens: Count | None = None
-    """The longest reply, in tokens. Default: the run's limit, or 512."""
+    """The longest reply, in tokens; default: the run's limit, or 512."""
     limit: Count | None = None
-    """Score only this many problems, evenly spaced. Default: all."""
+    """Score only this many problems, evenly spaced; default: all."""
     seed: Seed = 0
-    """The seed for sampling, which all targets share. Default: 0."""
+    """The seed for sampling, which all targets share; default: 0."""
 
     @field_validator("samples", "top_p", "seed", mode="before")
     @classmethod
