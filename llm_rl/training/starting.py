@@ -8,7 +8,8 @@ from llm_rl.config.schema import Recipe
 from llm_rl.distributed import interrupts
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.evaluation.in_training import begin_evaluations, find_backlog, work_off
-from llm_rl.learner.methods import choose_learner
+from llm_rl.learner.methods import check_method
+from llm_rl.learner.update import Learner
 from llm_rl.planning.disk_estimate import DiskEstimate
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_settings import fitted_recipe, refitted_recipe
@@ -18,7 +19,6 @@ from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
 from llm_rl.policy.model import load_policy
 from llm_rl.rewards.building import GivenReward
 from llm_rl.rollouts.collector import Collector
-from llm_rl.rollouts.server_collector import ServerCollector
 from llm_rl.runs.checkpoints import Progress, resume_point, state_reader
 from llm_rl.runs.folder import RunFolder
 from llm_rl.runs.origin import start_record
@@ -28,6 +28,7 @@ from llm_rl.runs.trained_prompts import record_not_held_out
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.training.display import ProgressDisplay
 from llm_rl.training.loop import Loop
+from llm_rl.training.recorder import Recorder
 from llm_rl.training.result import TrainingResult, read_result
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ def run_recipe(
 
 
 def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> None:
-    learner_type, backend = choose_learner(plan.recipe, ranks), choose_backend(plan.recipe, plan.model, ranks)
+    check_method(plan.recipe, ranks)
+    backend = choose_backend(plan.recipe, plan.model, ranks)
     progress = ranks.on_main(lambda: _claim(folder, plan))
     step, last_step = progress.step, plan.last_step(progress.step, progress.prompts_used)
     changes = ranks.on_main(lambda: changed_settings(folder, plan, step, last_step))
@@ -70,10 +72,8 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
         if recipe.memory.activation_checkpointing:
             policy.recompute_activations()
         sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, plan.longest_rollout)))
-        learner = learner_type(policy, recipe, ranks)
-        collector = (ServerCollector if backend == "server" else Collector)(
-            plan, ranks, sampler, policy.weights, progress
-        )
+        learner = Learner(policy, recipe, ranks)
+        collector = Collector(plan, ranks, sampler, policy.weights, progress)
         evaluations = work_off(backlog, plan, ranks, folder, collector)
         if step:
             learner.restore(state_reader(folder.checkpoint_path(step)), progress.optimizer_steps)
@@ -93,8 +93,9 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
     )  # fmt: skip
     display = stack.enter_context(ProgressDisplay(step, last_step, visible=ranks.is_main))
     trackers = stack.enter_context(closing(Trackers(recipe, folder, step, ranks.is_main)))
+    recorder = Recorder(plan, ranks, folder, trackers)
     with interrupts.deferring_signals():
-        Loop(plan, ranks, folder, learner, collector, display, trackers, progress).run(is_evaluated)
+        Loop(plan, ranks, folder, learner, collector, recorder, display, progress).run(is_evaluated)
 
 
 def _claim(folder: RunFolder, plan: RunPlan) -> Progress:
