@@ -12,11 +12,12 @@ from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import load_recipe
 from llm_rl.config.schema import Source
 from llm_rl.data import sources
-from llm_rl.evaluation import target_sampler as engine
+from llm_rl.evaluation import target_sampler
 from llm_rl.policy.description import describe_model
 from llm_rl.sampling.embedded.sampler import EmbeddedSampler
 from tests import tiny
 from tests.launching import ROOT, launch
+from tests.stop_strings import STOP_SETTING
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 ROWS = [{"prompt": f"item {number}", "answer": str(number)} for number in range(60)]
@@ -65,8 +66,8 @@ def texts(evaluation):
 
 
 def test_a_run_is_scored_as_in_training_through_one_sampler(run, tmp_path, monkeypatch, capfd):
-    started, start = [], engine.start_sampler
-    monkeypatch.setattr(engine, "start_sampler", lambda *given: started.append(1) or start(*given))
+    started, start = [], target_sampler.start_sampler
+    monkeypatch.setattr(target_sampler, "start_sampler", lambda *given: started.append(1) or start(*given))
     outputs = ["--json", str(tmp_path / "out" / "e.json"), "--plot", str(tmp_path / "e.png")]
     assert main(["eval", str(run.run_dir), "--samples", "4", *outputs]) == 0
     report, out = json.loads((tmp_path / "out" / "e.json").read_text()), capfd.readouterr().out
@@ -185,6 +186,17 @@ def test_a_run_is_evaluated_from_another_folder_and_nothing_of_it_is_overwritten
     assert "one of its steps: [1]" in capfd.readouterr().err
 
 
+def test_stop_strings_added_on_a_resume_apply_to_every_evaluation(recipe):
+    def stop_reasons(evaluation):
+        return {reply["stop_reason"] for row in evaluation.results for reply in row["replies"]}
+
+    before = llm_rl.train(recipe, ["run.steps=1"])
+    resumed = llm_rl.train(recipe, ["run.steps=2", STOP_SETTING])
+    assert resumed.evaluations[0]["mean_length"] < before.evaluations[0]["mean_length"]
+    assert "stop_string" in stop_reasons(llm_rl.evaluate(resumed.run_dir, samples=8))
+    assert "stop_string" not in stop_reasons(llm_rl.evaluate(resumed.run_dir, samples=8, overrides="sampling.stop=[]"))
+
+
 def test_a_run_trained_on_python_functions_is_not_graded_by_other_rewards(recipe):
     def brief(completions):
         return [float(len(text) < 4) for text in completions]
@@ -204,12 +216,13 @@ def test_a_run_trained_on_python_functions_is_not_graded_by_other_rewards(recipe
         (["--data", "arithmetic", "--top-p", "0"], "top-p"),
         (["--data", "arithmetic", "--plot", "a.txt"], ".png"),
         (["--data", "arithmetic", "--json", "."], "Cannot write"),
+        (["--data", "arithmetic", "--json", f"{__file__}/a.json"], "a folder that you can write to"),
         (["--data", "arithmetic", "--set", "optimizer.lr=1"], "options of their own"),
         (["./nowhere", "--data", "arithmetic"], "does not exist"),
     ],
 )
 def test_bad_input_exits_2_before_weights_load(llama, monkeypatch, capfd, arguments, message):
-    monkeypatch.setattr(engine, "load_policy", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(target_sampler, "load_policy", lambda *_: pytest.fail("weights were loaded"))
     assert main(["eval", llama, *arguments]) == 2
     assert message in capfd.readouterr().err
 
