@@ -43,7 +43,7 @@ def common_prefill(replies: Sequence[tuple[Row, str | None]]) -> str | None:
     if len(texts) != 1 or kind_of_reply(replies[0][0], None) == "reference":
         return None
     if not golds and len(replies) > 1 and _stops_mid_reasoning(replies[0][0]["content"]):
-        return texts.pop()  # different problems' reasoning is not cut off at the same words
+        return texts.pop()  # cut-off replies to different problems would not be identical
     differ = any(not grade(f"\\boxed{{{gold}}}", golds[0]).reward for gold in golds[1:])  # in value, not spelling
     return texts.pop() if differ else None
 

@@ -204,3 +204,12 @@ def test_a_project_can_move(recipe, llama, tmp_path, monkeypatch, is_absolute):
     assert len(llm_rl.evaluate(new / "runs" / "b").results) == 2
     assert "for 1 steps" in card_of(new / "runs" / "b", tmp_path / "model")
     assert train(new).changes == ["From step 4: run.steps changed from 3 to 6"]
+
+
+def test_a_run_that_showed_the_model_nan_as_a_passage_does_not_resume_with_other_prompts(recipe):
+    rows = [{"context": "nan" if number % 2 else "Text.", "prompt": f"item {number}"} for number in range(8)]
+    with pytest.MonkeyPatch.context() as earlier_release:
+        earlier_release.setattr("llm_rl.data.cells._MISSING_AS_TEXT", ())
+        llm_rl.train(recipe, ["run.steps=1", "run.eval_every=0"], dataset=rows)
+    with pytest.raises(llm_rl.InputError, match=r"taken for an empty cell.*finish the run with the earlier release"):
+        llm_rl.train(recipe, dataset=rows)
