@@ -1,4 +1,4 @@
-"""A model with random weights, and random rollouts of it. Time depends on their shapes alone."""
+"""Makes a model with random weights, and random rollouts. Speed depends only on their shapes."""
 
 import random
 from dataclasses import dataclass
@@ -19,13 +19,14 @@ _END = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Lengths:
-    """Drawn evenly between the two ends."""
+    """The ranges from which the lengths of prompts and completions are drawn, uniformly."""
 
     prompt: tuple[int, int]
     completion: tuple[int, int]
 
 
 def save_random_model(folder: str, shape: dict[str, Any]) -> None:
+    """Saves a Qwen2 model with the config values in `shape`, and a tokenizer of three tokens."""
     torch.manual_seed(0)
     with Ranks.join().device:
         config = Qwen2Config(**shape, tie_word_embeddings=True, eos_token_id=0)
@@ -37,8 +38,10 @@ def save_random_model(folder: str, shape: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def random_groups(recipe: Recipe, lengths: Lengths) -> list[Group]:
-    """The recorded log-probabilities are the model's own, as a sampler's would be."""
-    description, rng, groups = describe_model(recipe.model.name), random.Random(0), []
+    """Returns one step's groups of random tokens. Their log-probabilities are the model's, as a sampler's would be."""
+    description = describe_model(recipe.model.name)
+    rng = random.Random(0)
+    groups = []
     scorer = load_policy(description, recipe, Ranks.join()).scorer
 
     def tokens(ends: tuple[int, int]) -> list[int]:
@@ -48,7 +51,7 @@ def random_groups(recipe: Recipe, lengths: Lengths) -> list[Group]:
         completions = [Episode(tokens(lengths.completion), [], "end_token") for _ in range(recipe.sampling.group_size)]
         groups.append(Group(Prompt("", tokens(lengths.prompt)), completions, weight_version=0))
         rollouts = rollouts_of(groups[-1:], [[0.0] * len(completions)])
-        logprobs = scorer(scorer.prepare(rollouts), 1.0).split([len(rollout) for rollout in rollouts])
+        logprobs = scorer(scorer.prepare(rollouts), 1.0).split([rollout.trained_tokens for rollout in rollouts])
         for completion, values in zip(completions, logprobs, strict=True):
             completion.logprobs.extend(values.tolist())
     return groups

@@ -1,12 +1,13 @@
 """Kills, signals, full disks, damaged files and a lack of memory, in one process."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -19,24 +20,20 @@ import llm_rl
 import llm_rl.training.loop
 from llm_rl.cli.main import main
 from llm_rl.config.recipe_files import write_recipe
-from llm_rl.learner.engine import STATE_KINDS
-from tests import tiny
+from llm_rl.learner.engine import STATE_KINDS, TorchEngine
+from llm_rl.learner.policy_runner import PolicyRunner
+from llm_rl.rollouts.collector import Collector
+from tests.forking import forked
 from tests.launching import wait_until
 from tests.run_folders import contents, masters, metrics, repeatable, saved_steps
 
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 
-# At collection: a process has one fork server, and an earlier test's process pool may be what starts it.
-multiprocessing.set_forkserver_preload(
-    ["llm_rl.training.starting", "tests.tiny", "transformers.models.llama.modeling_llama"]
-)
-
 
 def in_new_process(recipe, *overrides):
-    """Forked from a server that has imported everything, so that it starts at once."""
-    process = multiprocessing.get_context("forkserver").Process(target=tiny.train_on_cpu, args=(recipe, overrides))
-    process.start()
-    return process
+    write_recipe(recipe, path := Path(recipe.run.dir).with_name("recipe.yaml"))
+    with forked():
+        return subprocess.Popen([sys.executable, "-m", "llm_rl", "train", path, *overrides])
 
 
 def assert_same_run(result, expected):
@@ -56,13 +53,12 @@ def test_twenty_kills_change_nothing_even_with_one_checkpoint_kept(recipe, tmp_p
         if kill % 5:
             wait_until(lambda: saved_steps(recipe) != before)  # noqa: B023
         if kill % 3 == 1:
-            while process.is_alive() and not any(run.glob("checkpoints/.*.partial")):
+            while process.poll() is None and not any(run.glob("checkpoints/.*.partial")):
                 pass
         else:
             time.sleep(rng.uniform(0, 2 * step_seconds))
         process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
+        assert process.wait() == -signal.SIGKILL
         mid_save += any(run.glob("checkpoints/.*.partial"))
     assert mid_save
     resumed = llm_rl.train(recipe, settings)
@@ -93,32 +89,51 @@ def test_a_signal_abandons_a_hanging_reward_and_saves(recipe, tmp_path, number):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_signal_abandons_sampling(recipe, monkeypatch, backend):
-    """It comes as step 2 starts to sample, and no reward is asked for again."""
-    graded, draw = [], llm_rl.training.loop.Collector._draw
+    """The signal comes as step 2 starts to sample, and that step's groups never reach the grader."""
+    graded = []
+    next_batch = Collector.next_batch
 
-    def draw_then_signal(collector, count):
+    def signal_then_sample(collector):
         if graded:
             os.kill(os.getpid(), signal.SIGTERM)
-        return draw(collector, count)
+        return next_batch(collector)
 
-    monkeypatch.setattr("llm_rl.rollouts.collector.Collector._draw", draw_then_signal)
-    monkeypatch.setattr(
-        "llm_rl.rollouts.collector.Collector._grade",
-        lambda collector, groups: graded.append(1) or collector._plan.grader.score(groups),
-    )
+    def grade_ignoring_signals(collector, groups):
+        graded.append(1)
+        return collector._plan.grader.score(groups)
+
+    monkeypatch.setattr(Collector, "next_batch", signal_then_sample)
+    monkeypatch.setattr(Collector, "_grade", grade_ignoring_signals)
     with pytest.raises(KeyboardInterrupt):
         llm_rl.train(recipe, [f"sampling.backend={backend}", "run.eval_every=0"])
     assert (graded, saved_steps(recipe)) == ([1], [1])
 
 
 def test_a_signal_during_the_update_lets_it_finish(recipe, monkeypatch):
-    step = llm_rl.training.loop.Learner._step
-    monkeypatch.setattr(
-        "llm_rl.training.loop.Learner._step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or step(*a)
-    )
+    step = PolicyRunner.step
+    monkeypatch.setattr(PolicyRunner, "step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or step(*a))
     with pytest.raises(KeyboardInterrupt):
         llm_rl.train(recipe)
     assert (saved_steps(recipe), metrics(recipe)[-1]["optimizer_steps"]) == ([1], 2)
+
+
+def test_five_steps_in_a_row_without_a_finite_gradient_stop_the_run(recipe, monkeypatch):
+    """The gradient is NaN in steps 2 to 5, which is one step too few, and again from step 7 on."""
+    backward = TorchEngine.backward
+
+    def poisoned_backward(engine, loss):
+        step = len(metrics(recipe)) + 1
+        backward(engine, loss if step in (1, 6) else loss * torch.nan)
+
+    settings = ["run.steps=20", "run.eval_every=0", "run.save_every=0"]
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchEngine, "backward", poisoned_backward)
+        with pytest.raises(llm_rl.TrainingError, match=r"No gradient was finite for 5 steps(.|\n)*Step 11 is saved"):
+            llm_rl.train(recipe, settings)
+    assert [row["skipped_steps"] for row in metrics(recipe)] == [0, 2, 2, 2, 2, 0, 2, 2, 2, 2, 2]
+    resumed = llm_rl.train(recipe, [*settings, "run.steps=12"])
+    assert resumed.metrics[-1]["optimizer_steps"] == 2
+    assert all(value.isfinite().all() for value in masters(resumed).values())
 
 
 def test_rewards_that_draw_random_numbers_resume_exactly(recipe, tmp_path):
@@ -209,14 +224,15 @@ def test_out_of_memory_names_the_setting_and_the_run_resumes_with_it(recipe, mon
     """From step 4 on, a micro-batch of more than 40 tokens asks the real allocator for too much."""
     if device == "cuda":
         monkeypatch.delenv("ACCELERATE_USE_CPU")
-    forward = llm_rl.training.loop.Learner._forward
+    forward = PolicyRunner.logprobs
 
-    def greedy_forward(learner, batch):
-        if learner.optimizer_steps >= 6 and batch.inputs.token_ids.numel() > 40:
+    def greedy_forward(runner, batch, *model):
+        has_taken_six_steps = any(state["step"] >= 6 for state in runner.engine.optimizer.state.values())
+        if has_taken_six_steps and not model and batch.inputs.token_ids.numel() > 40:
             torch.empty(1 << 60, dtype=torch.uint8, device=device)
-        return forward(learner, batch)
+        return forward(runner, batch, *model)
 
-    monkeypatch.setattr("llm_rl.training.loop.Learner._forward", greedy_forward)
+    monkeypatch.setattr(PolicyRunner, "logprobs", greedy_forward)
     with pytest.raises(llm_rl.TrainingError, match=r"Out of memory in the update(.|\n)*micro_batch_tokens=40"):
         llm_rl.train(recipe, ["memory.micro_batch_tokens=80"])
     assert saved_steps(recipe) == [2, 3]
@@ -227,7 +243,7 @@ def test_memory_stays_flat_over_500_steps(recipe):
     small = ["sampling.prompts_per_step=2", "sampling.max_new_tokens=4", "algorithm.minibatches=1"]
     small += ["optimizer.lr=1e-6"]  # a run that has mastered its task would stop
     process = in_new_process(recipe, *small, "run.steps=500", "run.save_every=25", "run.eval_every=25")
-    process.join()
+    process.wait()
     peaks = [row["peak_memory_gib"] * 1024 for row in metrics(recipe)]
     assert len(peaks) == 500
     assert peaks[-1] - peaks[99] < 8
