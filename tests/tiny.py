@@ -1,7 +1,6 @@
 """Tiny random models, and the naive computations that the product must reproduce."""
 
 import json
-import os
 import random
 import string
 
@@ -9,7 +8,6 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from llm_rl import train
 from llm_rl.config.recipe_files import load_recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS
@@ -280,8 +278,3 @@ def restored(source, target):
     target.restore(lambda kind, name: state[kind][name], source.optimizer_steps)
     target.coefficients = source.coefficients
     return target
-
-
-def train_on_cpu(recipe, overrides):
-    os.environ["ACCELERATE_USE_CPU"] = "true"
-    train(recipe, overrides)
