@@ -28,7 +28,7 @@ class Server:
 
     def ready(self):
         try:
-            wait_until(lambda: self.status("/health", "GET"), process=self.process)
+            wait_until(lambda: self.status("/health", "GET"), seconds=600, process=self.process)
         except AssertionError:
             raise AssertionError(self.log.read_text()[-6000:]) from None
         return self

@@ -14,7 +14,7 @@ from llm_rl.config.recipe_files import load_recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.policy.description import describe_model
 from llm_rl.policy.scorers import FAST_ARCHITECTURES
-from llm_rl.records import Episode, Group, Prompt, Rollout
+from llm_rl.records import Episode, Group, Prompt, Rollout, rollouts_of
 from llm_rl.sampling.backends import choose_backend, start_sampler
 from llm_rl.sampling.embedded.decoders import run_prompts
 from llm_rl.sampling.embedded.prepacked import can_prepack, prepacked
@@ -199,9 +199,12 @@ class TestFullTuning(SharedTests):
         assert rig.gap(rig.sample(prompts, count=2, tokens=4)) < rig.noise
 
     def test_temperature_zero_is_greedy(self, rig):
-        first, second = (tokens_of(rig.sample(count=2, temperature=0, seed=seed)) for seed in (1, 2))
-        assert first == second
-        assert first[::2] == first[1::2] == tokens_of(rig.sample(count=1, temperature=0.0001))
+        first, second = (rig.sample(count=2, temperature=0, seed=seed) for seed in (1, 2))
+        assert tokens_of(first) == tokens_of(second)
+        assert tokens_of(first)[::2] == tokens_of(first)[1::2]
+        scorer = rig.policy.scorer
+        # At so low a temperature, the trainer gives any token but the likeliest almost no probability.
+        assert scorer(scorer.prepare(rollouts_of(first)), 1e-4).min() > -1
 
     def test_groups_are_taken_as_they_finish_and_only_those_asked_for(self, rig):
         (request,) = requests_for(PROMPTS[:1], count=32, tokens=600)
