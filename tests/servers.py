@@ -13,11 +13,15 @@ from tests.launching import free_port, running, wait_until
 
 
 class Server:
+    """Starts at once, in the background. `ready` waits until it answers."""
+
     def __init__(self, recipe, **environment):
         self._folder = tempfile.TemporaryDirectory()
-        self._recipe, self.log = Path(self._folder.name, "recipe.yaml"), Path(self._folder.name, "log")
+        self._recipe = Path(self._folder.name, "recipe.yaml")
+        self.log = Path(self._folder.name, "log")
         write_recipe(recipe, self._recipe)
-        self._environment, self._running = os.environ | {"OMP_NUM_THREADS": "1"} | environment, ExitStack()
+        self._environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+        self._running = ExitStack()
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
@@ -34,6 +38,7 @@ class Server:
         return self
 
     def status(self, route, method="POST", **headers):
+        """Returns the HTTP status of a request, or None if the server does not answer."""
         request = urllib.request.Request(self.url + route, headers=headers, method=method)
         try:
             with urllib.request.urlopen(request, timeout=2) as response:

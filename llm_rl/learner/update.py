@@ -85,18 +85,21 @@ class Learner:
         self._own_surrogate = own_surrogate(recipe.algorithm.loss)
         self._step_rule = choose_step_rule(recipe.algorithm, self._runner)
 
-    def update(self, rollouts: Sequence[Rollout], lr: float, probe: Sequence[Rollout] = ()) -> UpdateReport:
+    def update(
+        self, rollouts: Sequence[Rollout], lr: float, probe: Sequence[Rollout] = (), spare: Sequence[Rollout] = ()
+    ) -> UpdateReport:
         """Trains on `rollouts` at the learning rate `lr`, and returns the metrics. All ranks pass the same batch.
 
         If `rollouts` may have been sampled from older weights, pass a few fresh ones as `probe`. The sampler gap is
-        then measured on these alone, and they are not trained on.
+        then measured on these alone, and they are not trained on. `spare` takes their place if both `probe` and
+        `rollouts` are empty.
         """
         algorithm = with_coefficients(self.recipe.algorithm, self.coefficients)
         metrics = Metrics()
         minibatches = self._batcher.minibatches(rollouts)
         if not minibatches and not probe:
             # There is nothing to learn from. A broken sampler looks just like this, so the gap is still measured.
-            probe = rollouts[:_GAP_PROBE_ROLLOUTS]
+            probe = rollouts[:_GAP_PROBE_ROLLOUTS] or spare
 
         with torch.no_grad():
             for score in self._scoring_passes:

@@ -1,6 +1,7 @@
 """The sampler gap: the mean absolute difference between the sampler's and the trainer's log-probabilities.
 
 A small gap is rounding noise. A large one means that the sampler does not hold the policy that is being trained.
+`Learner.update` measures it.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Progress on standard error, and the closing report."""
+"""Showing a run's progress on standard error, and the report at its end."""
 
 import time
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ _REPLY_CHARACTERS = 200
 
 
 class ProgressDisplay:
-    """A line a step and, in a terminal, a live bar under them."""
+    """Prints one line for each step. In a terminal, it also keeps a progress bar below them."""
 
     def __init__(self, first_step: int, last_step: int, visible: bool) -> None:
-        self._first_step, self._last_step = first_step, last_step
+        self._first_step = first_step
         self._started: float | None = None
         self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, soft_wrap=True)
         columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -42,12 +42,13 @@ class ProgressDisplay:
             self._bar.stop()
 
     def show_step(self, row: Row, last_step: int) -> None:
-        self._last_step = last_step
-        step, now = row["step"], time.monotonic()
+        """Prints a step's row of metrics. `last_step` is passed each time, because it can change during the run."""
+        step = row["step"]
+        now = time.monotonic()
         self._started = self._started or now - row["step_seconds"]
-        left = (now - self._started) / (step - self._first_step) * (self._last_step - step)
+        left = (now - self._started) / (step - self._first_step) * (last_step - step)
         self._console.print(
-            f"step {step:>{len(str(self._last_step))}}/{self._last_step}  reward {_figure(row['reward'], '.3f')}  "
+            f"step {step:>{len(str(last_step))}}/{last_step}  reward {_figure(row['reward'], '.3f')}  "
             f"flat {row['flat_groups']:4.0%}  truncated {row['truncated']:4.0%}  KL {_figure(row['kl'], '.4f')}  "
             f"{timedelta(seconds=round(left))} left"
             + (f"  ({row['skipped_steps']} non-finite updates skipped)" if row["skipped_steps"] else "")
@@ -55,16 +56,18 @@ class ProgressDisplay:
         self._bar.update(self._task, completed=step, total=last_step)
 
     def show_evaluation(self, row: Row) -> None:
+        """Prints a row of eval.jsonl."""
         self._console.print(printable(wording.describe_evaluation(row)), style="bold")
 
 
 def closing_report(result: TrainingResult) -> str:
+    """Returns the text that ends a run: the scores, some replies before and after, any warnings, and the paths."""
     lines = [*_scores(result), *result.changes]
     lines += [f"Warning: {finding['problem']} {finding['advice']}" for finding in result.findings]
     lines.append(f"Model: {result.checkpoint}")
     scores = {f"step-{row['step']}": row["score"] for row in result.evaluations}
-    rivals = [scores[name] for name in ("step-0", result.checkpoint.name) if name in scores]
-    if (best := result.best_checkpoint) and all(scores[best.name] > score for score in rivals):
+    first_and_last = [scores[name] for name in ("step-0", result.checkpoint.name) if name in scores]
+    if (best := result.best_checkpoint) and all(scores[best.name] > score for score in first_and_last):
         lines.append(f"Best:  {best} had the highest score")
     return "\n".join(map(printable, [*lines, f"Logs:  {result.run_dir}"]))
 

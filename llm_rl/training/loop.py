@@ -82,9 +82,9 @@ class Loop:
         groups = batch.trained_groups
         advantages = group_advantages([scored.rewards for scored in groups], recipe.algorithm.advantage)
         rollouts = rollouts_to_train_on(groups, advantages)
-        probe = rollouts_of(batch.probe or ([] if rollouts else [batch.groups[0].group]))
+        probe, spare = rollouts_of(batch.probe), rollouts_of([batch.groups[0].group])  # for the sampler gap
         with self.checkpointer.saving_if_stopped("the update", self.progress):
-            report = self.learner.update(rollouts, lr, probe)
+            report = self.learner.update(rollouts, lr, probe, spare)
         check_sampler_gap(report.sampler_gap, report.scored_tokens, recipe.sampling)
 
         row = self.recorder.record_step(step, batch, advantages, rollouts, report.as_row() | {"lr": lr}, times)

@@ -1,4 +1,4 @@
-"""What a finished run hands back."""
+"""The result of a finished run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,25 +12,29 @@ from llm_rl.runs.history import describe_changes
 
 @dataclass(frozen=True)
 class TrainingResult:
+    """What `llm_rl.train` returns."""
+
     run_dir: Path
     checkpoint: Path
-    """The last one. It loads in transformers (or peft) and in vLLM."""
+    """The last checkpoint. It loads in transformers (or peft) and in vLLM."""
     best_checkpoint: Path | None
-    """The one with the highest held-out score."""
+    """The saved checkpoint with the highest held-out score, or None if none has a score."""
     metrics: list[Row]
     """The rows of metrics.jsonl."""
     evaluations: list[Row]
     """The rows of eval.jsonl."""
     comparison: Row | None
-    """The last evaluation against the starting model, with its `verdict`."""
+    """How the last evaluation compares with that of the starting model, including a `verdict`."""
     findings: list[Row]
-    """What the health checks say of the last steps: each has a `problem` and `advice`."""
+    """What the health checks found in the last steps. Each finding has a `problem` and `advice`."""
     changes: list[str]
-    """Settings that were changed on the way, each with its step."""
+    """The settings that were changed when the run was resumed, each with the step from which it applied."""
 
 
 def read_result(folder: RunFolder) -> TrainingResult:
-    evaluations, metrics = EvaluationLog(folder), folder.read("metrics")
+    """Returns the result of the run in `folder`, which must have a checkpoint."""
+    evaluations = EvaluationLog(folder)
+    metrics = folder.read("metrics")
     best = evaluations.best()
     return TrainingResult(
         folder.path,

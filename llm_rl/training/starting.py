@@ -1,4 +1,4 @@
-"""From a recipe to a running loop: all that is checked, loaded and restored before the first step."""
+"""Starting a run: everything that is checked, loaded and restored before the loop's first step."""
 
 import logging
 from collections.abc import Sequence
@@ -37,8 +37,12 @@ log = logging.getLogger(__name__)
 def run_recipe(
     recipe: Recipe, rewards: Sequence[GivenReward] | None, dataset: Rows | None, eval_dataset: Rows | None
 ) -> TrainingResult:
-    """Starts the run, or resumes it from its newest whole checkpoint."""
-    ranks, folder = Ranks.join(), RunFolder(recipe.run.dir)
+    """Trains to the end of the run, and returns its result. Collective: call it on all ranks.
+
+    If `run.dir` already holds this run, it resumes from the newest undamaged checkpoint.
+    """
+    ranks = Ranks.join()
+    folder = RunFolder(recipe.run.dir)
     past = ranks.on_main(lambda: Past.of(folder))
     plan = plan_run(recipe, rewards, dataset, eval_dataset, **vars(past))
     with ExitStack() as stack:
@@ -50,18 +54,20 @@ def run_recipe(
 
 
 def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> None:
+    """Sets the run up and trains. Whatever must be closed afterwards goes on `stack`."""
     check_method(plan.recipe, ranks)
     backend = choose_backend(plan.recipe, plan.model, ranks)
     progress = ranks.on_main(lambda: _claim(folder, plan))
-    step, last_step = progress.step, plan.last_step(progress.step, progress.prompts_used)
+    step = progress.step
+    last_step = plan.last_step(step, progress.prompts_used)
     changes = ranks.on_main(lambda: changed_settings(folder, plan, step, last_step))
     backlog = ranks.on_main(lambda: find_backlog(plan, folder, step))
     is_evaluated = step > 0 and not backlog.outdated and ranks.on_main(lambda: folder.has_evaluation(step))
     if step >= last_step and not backlog and (is_evaluated or not plan.evaluates):
         log.warning("%s has finished %d steps. Raise run.steps to train further.", folder.path, step)
         return
-    footprint = MemoryEstimate.of(plan.recipe, plan.model, backend, ranks, plan.longest_rollout)
-    ranks.on_main(lambda: DiskEstimate.of(plan, footprint, folder, step, last_step).check())
+    memory = MemoryEstimate.of(plan.recipe, plan.model, backend, ranks, plan.longest_rollout)
+    ranks.on_main(lambda: DiskEstimate.of(plan, memory, folder, step, last_step).check())
     ranks.on_main(lambda: announce(changes, folder, plan, step, last_step))
 
     recipe = fitted_recipe(plan, backend, ranks)
@@ -74,6 +80,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
         sampler = stack.enter_context(closing(start_sampler(backend, policy, recipe, ranks, plan.longest_rollout)))
         learner = Learner(policy, recipe, ranks)
         collector = Collector(plan, ranks, sampler, policy.weights, progress)
+        # A missing baseline needs the starting weights, so this comes before the checkpoint is restored.
         evaluations = work_off(backlog, plan, ranks, folder, collector)
         if step:
             learner.restore(state_reader(folder.checkpoint_path(step)), progress.optimizer_steps)
@@ -99,6 +106,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
 
 
 def _claim(folder: RunFolder, plan: RunPlan) -> Progress:
+    """Locks the folder for this process, and returns where its run resumes."""
     folder.claim()
     check_same_run(folder, plan)
     return resume_point(folder)

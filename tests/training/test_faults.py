@@ -83,7 +83,7 @@ def test_a_signal_abandons_a_hanging_reward_and_saves(recipe, tmp_path, number):
     handler = signal.getsignal(number)
     code = main(["train", str(tmp_path / "recipe.yaml"), f"rewards.0.function={tmp_path / 'hangs.py'}:digit_share"])
     assert (code, saved_steps(recipe), signal.getsignal(number)) == (128 + number, [2, 3], handler)
-    # Step 3's evaluation was abandoned, and is made up for.
+    # Step 3's evaluation was abandoned, so the resumed run does it.
     assert_same_run(llm_rl.train(recipe), llm_rl.train(recipe, [f"run.dir={tmp_path / 'unbroken'}"]))
 
 

@@ -1,4 +1,4 @@
-"""Rewards for some sources, prefills as rewards see them, and runs from before rows were read whole."""
+"""Rewards that apply to only some sources, how rewards see a prefill, and resuming runs of earlier releases."""
 
 import json
 

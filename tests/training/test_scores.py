@@ -35,7 +35,7 @@ def evaluate(llama):
 
 
 def scores_of(*values):
-    """A reply a problem. An exception stands for a failure."""
+    """Each problem has one reply. An exception stands for a reward that failed."""
     rows = [{"rewards": {"a": None}, "error": ""} if v is Exception else {"rewards": {"a": v}} for v in values]
     return Scores({number: [row | {"completion": ""}] for number, row in enumerate(rows)}, "a")
 
