@@ -22,13 +22,15 @@ class Server:
         write_recipe(recipe, self._recipe)
         self._environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
         self._running = ExitStack()
+        # vLLM reads its limit on stop strings when it is imported, which a fork has already done.
+        self._fresh = len(recipe.sampling.stop) > 4
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 
     def start(self):
         command = [sys.executable, "-m", "llm_rl", "sampler", str(self._recipe), "--port", str(self.port)]
-        self.process = self._running.enter_context(running(command, self.log, env=self._environment))
+        self.process = self._running.enter_context(running(command, self.log, self._fresh, env=self._environment))
 
     def ready(self):
         try:

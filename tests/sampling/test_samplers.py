@@ -134,7 +134,7 @@ class SharedTests:
         assert rig.gap(continuations, 1.5) < rig.noise
 
     def test_stop_strings_cut_each_episode_and_change_no_token(self, rig):
-        stop = ("7", "ab", "k ", "<s>", "W", "1+")
+        stop = ("7", "ab", "<s>", "1+")
         decode = rig.policy.description.tokenizer.decode
         whole = episodes_of(rig.sample(count=16, tokens=24, temperature=2.0))
         groups = rig.sample(count=16, tokens=24, temperature=2.0, stop=stop)

@@ -76,7 +76,8 @@ class ServerSampler(Sampler):
                 if not wait(running, _POLL_SECONDS, FIRST_COMPLETED if allowed else ALL_COMPLETED).done:
                     self._check_alive()
         finished = [ticket for ticket in tickets if self._futures[ticket].done()]
-        return {ticket: self._futures.pop(ticket).result().result() for ticket in finished}
+        groups = {ticket: self._futures.pop(ticket).result() for ticket in finished}
+        return {ticket: group.result() for ticket, group in groups.items()}
 
     def suspend(self) -> dict[Ticket, Request]:
         self._is_suspending = True
