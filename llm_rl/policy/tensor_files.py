@@ -22,9 +22,10 @@ def explaining_unreadable_weights(name: str, *other_errors: type[Exception]) -> 
 
     Running out of memory is not the files' fault, so that error passes through to the caller, who has advice for it.
     """
+    errors: tuple[type[Exception], ...] = (OSError, RuntimeError, SafetensorError, *other_errors)
     try:
         yield
-    except (OSError, RuntimeError, SafetensorError, *other_errors) as error:
+    except errors as error:
         if is_out_of_memory(error):
             raise
         raise InputError(
