@@ -171,7 +171,7 @@ def load_naive(folder):
 
 
 def naive_logprobs(model, rollouts, temperature=1.0):
-    """One padded batch, full logits. Gives a tensor for each rollout."""
+    """Returns each rollout's log-probabilities, from one padded batch with full logits."""
     rows = [[*rollout.prompt_ids, *rollout.episode.token_ids] for rollout in rollouts]
     width = max(map(len, rows))
     ids = torch.tensor([row + [EOS] * (width - len(row)) for row in rows], device=model.device)
@@ -203,7 +203,7 @@ def make_rollouts(
 
 
 def naive_gradient(model, rollouts, denominator=None):
-    """Of the first update's loss, where the ratio is 1 and the KL is 0: -sum(A log p) / denominator(rollout)."""
+    """Returns the gradient of -sum(A log p) / denominator(rollout), which is the loss at ratio 1 and KL 0."""
     denominator = denominator or (lambda rollout: sum(each.trained_tokens for each in rollouts))
     pairs = zip(rollouts, naive_logprobs(model, rollouts), strict=True)
     return gradient_of(-sum(r.advantages[0] * logprobs.sum() / denominator(r) for r, logprobs in pairs), model)
@@ -225,7 +225,7 @@ def snapshot(learner, kind="master"):
 
 
 def save_checkpoint(learner, folder):
-    """Its model and its masters. Gives the masters, but for a value head's."""
+    """Saves the learner's model and master weights. Returns the master weights, except those of a value head."""
     (folder / "training").mkdir(parents=True)
     learner.policy.save(folder, learner.weights_to_save())
     write_tensors(learner.state("master"), folder / "training", "master")
@@ -257,7 +257,7 @@ SMALL_UPDATE_TOLERANCE = 0.25
 
 
 def small_update_error(folder, ranks):
-    """How far 100 bf16 steps at 1e-6, restored half-way, end from the same steps in fp32, relative to their path."""
+    """Returns the relative error of 100 bf16 steps at 1e-6, restored half-way, against the same steps in fp32."""
     rollouts, moved = make_rollouts(shape=[(4, (6, 9))]), {}
     for rollout in rollouts:  # pins the sampler weight at its cap, so that the gradient barely drifts
         rollout.episode.logprobs[:] = [-50.0] * rollout.trained_tokens

@@ -1,4 +1,4 @@
-"""The service's parts, put together."""
+"""Builds the FastAPI application from the routes, the job queue and the page."""
 
 import sqlite3
 from collections.abc import AsyncIterator
@@ -27,7 +27,7 @@ from llm_rl.service.run_routes import run_routes
 from llm_rl.service.store import Store
 
 _PAGE = Path(__file__).parent / "page"
-_WAYS_OUT = {
+_HINTS = {
     "method.type": "Only reinforcement fine-tuning is offered.",
     "method.reinforcement.grader.type": "For other rewards than string_check, use the request's rewards field.",
     "method.reinforcement.hyperparameters.reasoning_effort": "To limit length, override sampling.max_new_tokens.",
@@ -36,6 +36,7 @@ _WAYS_OUT = {
 
 
 def make_app(host: Host, token: str) -> FastAPI:
+    """Returns the application. Its job queue runs for as long as it is being served."""
     (host.folder / "files").mkdir(exist_ok=True)
     store = Store(host.folder / "service.sqlite")
     rescore_earlier_evaluations(host, store)
@@ -58,14 +59,19 @@ def make_app(host: Host, token: str) -> FastAPI:
     app.add_middleware(Guard, token=token)
     for kind in (HTTPException, RequestValidationError, OSError, sqlite3.OperationalError, TrainingError):
         app.add_exception_handler(kind, _explain)
-    jobs = fine_tuning_routes(host, store, queue), evaluation_routes(host, store, queue)
-    for router in (file_routes(host, store), *jobs, offer_routes(host), run_routes(host, store)):
-        app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))])  # for the schema
+    for router in (
+        file_routes(host, store),
+        fine_tuning_routes(host, store, queue),
+        evaluation_routes(host, store, queue),
+        offer_routes(host),
+        run_routes(host, store),
+    ):
+        app.include_router(router, dependencies=[Depends(HTTPBearer(auto_error=False))])  # for the OpenAPI schema
 
     @app.get("/health", tags=["Health"])
     @app.get("/v1/health", include_in_schema=False)
     async def health() -> Json:
-        """Needs no token. It is 503 while the queue cannot go on, as on a full disk."""
+        """Needs no token. Answers 503 while the queue is stuck, for example on a full disk."""
         return Json({"status": "failing"}, 503) if queue.fault else Json({"status": "ok"})
 
     @app.get("/", include_in_schema=False)
@@ -81,6 +87,7 @@ def make_app(host: Host, token: str) -> FastAPI:
 
 
 def _explain(_: Request, error: Exception) -> Json:
+    """Turns an exception into an error response in OpenAI's format."""
     if isinstance(error, RequestValidationError):
         error = _refusal_of(list(error.errors()))
     if not isinstance(error, HTTPException):
@@ -89,18 +96,18 @@ def _explain(_: Request, error: Exception) -> Json:
 
 
 def _refusal_of(problems: list[Any]) -> Refusal:
-    """Names one field. A wrong type comes first, since it explains the other faults beside it."""
+    """Returns one refusal for pydantic's errors. It prefers a wrong `type`, which explains the errors beside it."""
 
     def place(problem: Any) -> str:
         # For a union, pydantic adds each alternative to the path.
         parts = (str(part) for part in problem["loc"][1:])
         return ".".join(part for part in parts if "[" not in part and not part.startswith("constrained-"))[:200]
 
-    first = min(problems, key=lambda problem: place(problem) not in _WAYS_OUT)
+    first = min(problems, key=lambda problem: place(problem) not in _HINTS)
     if first["type"] == "json_invalid":
         return Refusal(400, "The body is not valid JSON.")
     param = place(first)
     if first["type"] == "extra_forbidden":
         return Refusal(400, f"{param} is not supported here. Remove it.", param, "unknown_parameter")
     reasons = "; or ".join(dict.fromkeys(problem["msg"] for problem in problems if place(problem) == param))
-    return Refusal(400, f"{param or 'The body'}: {reasons}. {_WAYS_OUT.get(param, '')}".strip(), param or None)
+    return Refusal(400, f"{param or 'The body'}: {reasons}. {_HINTS.get(param, '')}".strip(), param or None)

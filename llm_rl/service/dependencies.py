@@ -1,4 +1,4 @@
-"""Which jobs need which checkpoints. It all follows from the names in their requests, which every release stores."""
+"""Works out which jobs need which checkpoints, from the model names in their requests, which every release stores."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,31 +15,31 @@ _FINE_TUNED = re.compile(r"ft:.*:(ftjob-\w+)(?::ckpt-step-(\d{1,12}))?", re.ASCI
 
 
 def checkpoint_named(name: str) -> tuple[str, int | None] | None:
-    """The job's id and the step in a fine-tuned model's name. Without a step, it is the job's last."""
+    """Returns the job id and step in a fine-tuned model's name, or None for another name. No step means the last."""
     match = _FINE_TUNED.fullmatch(name)
     return (match[1], int(match[2]) if match[2] else None) if match else None
 
 
 def job_named(name: str) -> str | None:
-    """The id of the job that a model or a target comes from."""
+    """Returns the id of the job that a model name or evaluation target refers to, or None."""
     named = checkpoint_named(name)
     return named[0] if named else name if name.startswith("ftjob-") else None
 
 
 def may_still_be_deleted(job: Record, step: int, host: Host) -> bool:
-    """By its own job, if that trains on."""
+    """Returns whether the job could delete its checkpoint at `step` if it trained further."""
     keep_weights = load_recipe(host.job_folder(job.id) / "recipe.yaml").run.keep_weights
     path = run_of(job, host).checkpoint_path(step)
-    return may_be_deleted(path, keep_weights) or not path.exists()  # it may just have gone
+    return may_be_deleted(path, keep_weights) or not path.exists()  # the job may have just deleted it
 
 
 def must_take_turns(first: Record, second: Record) -> bool:
-    """An evaluation of all of a job's checkpoints cannot run beside that job, if the job may delete some."""
+    """Returns whether one job evaluates all checkpoints of the other, which may delete some while it trains."""
     return any(one.id in other.private.get("takes_turns_with", ()) for one, other in [(first, second), (second, first)])
 
 
 def dependants_of(job: Record, host: Host, store: Store) -> list[str]:
-    """The ids of the jobs that need its checkpoints, directly or through others, and the offers that lie among them."""
+    """Returns what needs the job's checkpoints, directly or indirectly: job ids, and models on offer in its folder."""
     jobs = _all_jobs(store)
     found = [each.id for each in jobs.values() if job.id in _ancestors(each, jobs) and _needs_its_sources(each, host)]
     offers = (name for name, place in host.models.items() if Path(place).is_relative_to(host.job_folder(job.id)))
@@ -47,12 +47,13 @@ def dependants_of(job: Record, host: Host, store: Store) -> list[str]:
 
 
 def check_may_resume(job: Record, host: Host, store: Store) -> None:
-    """Others may have come to depend on a job since it failed, or its checkpoints may be gone."""
+    """Raises Refusal if a failed job's checkpoints are gone, or if resuming could delete one that another job needs."""
     if job.shown["status"] != "failed":
         return
     if job.private.get("checkpoints_deleted"):
         raise Refusal(409, "The job's checkpoints were deleted, so it cannot go on. Start a new one.", code="deleted")
-    jobs, dependants = _all_jobs(store), dependants_of(job, host, store)
+    jobs = _all_jobs(store)
+    dependants = dependants_of(job, host, store)
 
     def is_at_risk(other: Record) -> bool:
         named = filter(None, map(checkpoint_named, _sources(other)))
@@ -75,7 +76,7 @@ def _sources(job: Record) -> list[str]:
 
 
 def _ancestors(job: Record, jobs: Mapping[str, Record]) -> Iterator[str]:
-    """An adapter needs the full weights under it, however many jobs back those were trained."""
+    """Yields the ids of all jobs that this one builds on. An adapter needs its base weights, however far back."""
     pending = [job]
     for each in pending:
         for job_id in filter(None, map(job_named, _sources(each))):
@@ -84,7 +85,7 @@ def _ancestors(job: Record, jobs: Mapping[str, Record]) -> Iterator[str]:
 
 
 def _needs_its_sources(job: Record, host: Host) -> bool:
-    """A job's start is its reference while it trains, and then its checkpoints' base and their baseline."""
+    """A job needs its starting model as the KL reference, and later as its checkpoints' base model and baseline."""
     if job.is_active or job.shown["object"] == "evaluation.job":
         return job.is_active
     may_resume = job.shown["status"] == "failed" and not job.private.get("checkpoints_deleted")

@@ -1,4 +1,7 @@
-"""How a job's commands ended. As a command, it stands between training and export, and lets only a whole run pass."""
+"""Explains why a job's commands ended.
+
+This module also runs as a command between training and export. It fails the job unless the run has finished.
+"""
 
 import re
 import signal
@@ -17,19 +20,24 @@ _FOREIGN_LINE = re.compile(
 
 
 def check_reached_end(run: RunFolder) -> None:
+    """Raises TrainingError if the run stopped before it had finished."""
     if not run.has_finished():
-        trained, saved = len(run.read("metrics")), run.checkpoint_steps()
+        trained = len(run.read("metrics"))
+        saved = run.checkpoint_steps()
         kept = f"Step {saved[-1]} is saved, and resuming goes on from there." if saved else "No step is saved."
         raise TrainingError(f"Training stopped after step {trained}, before it had finished. {EARLY_EXIT}\n{kept}")
 
 
 def was_lost(status: int | None) -> bool:
-    """Whether the job was ended from outside, as at a shutdown."""
+    """Returns whether an exit status means that the job was ended from outside, for example at a shutdown."""
     return status in (None, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def cause_of(status: int | None, output: str) -> str:
-    """From the last line that starts with "error: ", since a reward's own tools may print such lines on the way."""
+    """Returns a failed job's error message, given its exit status and the end of its output.
+
+    It uses the last line that starts with "error: ", because a reward's own tools may print such lines earlier.
+    """
     if status in (1, 2) and (starts := list(re.finditer(r"^error: ", output, re.MULTILINE))):
         return _shortened(_FOREIGN_LINE.split(output[starts[-1].end() :])[0].strip())
     if status == -signal.SIGKILL or "(SIGKILL)" in output:
@@ -39,7 +47,7 @@ def cause_of(status: int | None, output: str) -> str:
 
 
 def _shortened(message: str) -> str:
-    """In the middle, because the cause comes first and the fix last."""
+    """Cuts a long message in the middle, because the cause comes first and the fix comes last."""
     half = _MESSAGE_CHARACTERS // 2
     return message if len(message) <= _MESSAGE_CHARACTERS else f"{message[:half]} ... {message[-half:]}"
 

@@ -1,4 +1,4 @@
-"""An evaluation job's `results`, `comparisons` and `notes`, from the report that `llm-rl eval` wrote."""
+"""Turns the report that `llm-rl eval` wrote into an evaluation job's fields."""
 
 import json
 import re
@@ -23,13 +23,14 @@ _NOT_RESCORED = "An earlier release ran this, and its replies are gone. Its pass
 
 
 def evaluation_fields(job: Record, host: Host) -> Row:
+    """Returns `results`, `comparisons` and `notes`, with the service's paths replaced by the names in the request."""
     if not (path := host.job_folder(job.id) / REPORT).exists():
         raise TrainingError(f"The evaluation stopped before it had finished. {EARLY_EXIT}")
     report = json.loads(path.read_bytes())
     if _lacks_scores(report):
         report = _rescored(report)
     names = job.private["names"] | {"../../files/": ""} | {place: name for name, place in host.models.items()}
-    # The longest first, since a checkpoint's path starts with its run's.
+    # Match the longest path first, because a checkpoint's path starts with its run's path.
     places = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def named(value: Any) -> Any:
@@ -43,7 +44,7 @@ def evaluation_fields(job: Record, host: Host) -> Row:
 
 
 def rescore_earlier_evaluations(host: Host, store: Store) -> None:
-    """The first release stored only a pass rate, by another rule, and verdicts that followed from it."""
+    """Scores the first release's evaluations again. It stored only a pass rate, by another rule, and its verdicts."""
     for job in store.all("evaluation.job"):
         if not _lacks_scores(job.shown):
             continue
@@ -69,7 +70,8 @@ def _lacks_scores(report: Row) -> bool:
 
 
 def _rescored(report: Row) -> Row:
-    results, comparisons = [], list[Row]()
+    results: list[Row] = []
+    comparisons: list[Row] = []
     by_data: dict[str, dict[str, Scores]] = {}
     for row in report["results"]:
         main_reward = main_reward_among(row["replies"][0]["rewards"], row["settings"]["rewards"])

@@ -1,4 +1,4 @@
-"""A job's events: its steps, scores, warnings, changed settings and verdict."""
+"""Turns a job's logs into API events: steps, scores, warnings, changed settings and the final verdict."""
 
 import hashlib
 import json
@@ -18,14 +18,16 @@ _STEPS_BEFORE_WARNING = 3  # an event cannot be taken back, and the first steps 
 
 
 class Reporter:
-    """An event's id follows from what it tells, so what is read again after a restart is reported once."""
+    """Stores one job's events. An event's id is derived from its content, so rereading a log adds no duplicates."""
 
     def __init__(self, job_id: str, folder: RunFolder, store: Store) -> None:
-        self._job_id, self._store = job_id, store
+        self._job_id = job_id
+        self._store = store
         self._run = FollowedRun(folder.path, _STEP_KEYS)
 
     def report_progress(self) -> None:
-        if not (news := self._run.read_on()):
+        """Stores the events for whatever the run has logged since the last call."""
+        if not (news := self._run.read_new()):
             return
         evaluations = list(filter(None, map(self._run.evaluation, news.evaluated_steps)))
         entries = [(row["step"], False, row) for row in news.metrics] + [(r["step"], True, r) for r in evaluations]
@@ -43,7 +45,7 @@ class Reporter:
                 self._warn(finding)
 
     def report_end(self) -> None:
-        """Of a job that has succeeded: what the terminal's closing report would say."""
+        """Stores the warnings and the verdict of a job that has succeeded, as in the terminal's closing report."""
         for finding in diagnose(self._run.metrics):
             self._warn(finding)
         if comparison := self._run.comparison():
@@ -51,8 +53,12 @@ class Reporter:
             self._add("verdict", message, "warn" if comparison["verdict"] == "worse" else "info", comparison)
 
     def _findings_of_last(self, steps: int) -> Iterator[Row]:
-        """The first of each kind. Each step is checked, so that they do not depend on when the log was read."""
-        metrics, kinds = self._run.metrics, set()
+        """Yields the first health finding of each kind in the last `steps` steps.
+
+        Every step is checked, so that the findings do not depend on when the log was read.
+        """
+        metrics = self._run.metrics
+        kinds = set()
         so_far = metrics[: len(metrics) - steps]
         for row in metrics[len(so_far) :]:
             so_far.append(row)
@@ -62,7 +68,7 @@ class Reporter:
                     yield finding
 
     def _report_new_baseline(self) -> int:
-        """Returns how often the run has set its scores aside."""
+        """Warns if the run has set its earlier scores aside, and returns how often it has done so."""
         if count := len(list(self._run.folder.path.glob("superseded/*"))):
             message = "The earlier scores were measured in another way, and are set aside. Compare only those to come."
             self._add(f"baseline-{count}", message, "warn")

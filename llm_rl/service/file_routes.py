@@ -1,4 +1,4 @@
-"""/v1/files."""
+"""The routes under /v1/files, for uploads and result files."""
 
 import re
 import shutil
@@ -16,7 +16,8 @@ from llm_rl.service.requests import Paging
 from llm_rl.service.results import file_record, run_of
 from llm_rl.service.store import Record, Store, new_id
 
-MAX_UPLOADS, MAX_STORED_BYTES = 10_000, 100 << 30
+MAX_UPLOADS = 10_000
+MAX_STORED_BYTES = 100 << 30
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|xlsx|parquet)$", re.IGNORECASE)
 
@@ -39,8 +40,9 @@ def file_routes(host: Host, store: Store) -> APIRouter:
 
     @router.post("")
     def upload_file(upload: Annotated[Upload, Form(media_type="multipart/form-data")]) -> Row:
-        """Takes data as .jsonl, .json, .csv, .tsv, .xlsx or .parquet. A name with no ending is .jsonl."""
-        name, size = upload.file.filename or "upload", upload.file.size or 0
+        """Uploads data as .jsonl, .json, .csv, .tsv, .xlsx or .parquet. A name with no extension is read as .jsonl."""
+        name = upload.file.filename or "upload"
+        size = upload.file.size or 0
         if len(name) > 255 or not name.isprintable() or re.search(r"(^|[/\\])\.\.([/\\]|$)", name):
             raise Refusal(400, "A file's name has up to 255 printable characters, and cannot climb with '..'.", "file")
         name = re.split(r"[/\\]", name)[-1] or "upload"
@@ -80,18 +82,18 @@ def file_routes(host: Host, store: Store) -> APIRouter:
 
     @router.delete("/{file_id}")
     def delete_file(file_id: str) -> Row:
-        """Refused while a job needs the file: an unfinished one, or a failed one that has checkpoints to go on from."""
+        """Deletes a file, unless an unfinished job needs it, or a failed job that has checkpoints to resume from."""
         with store.transaction():
             file = store.get("file", file_id)
             for job in store.active_jobs():
                 if file_id in job.private["inputs"] and job.shown["finished_at"] is None:
                     raise Refusal(409, f"The job {job.id} needs this file. Cancel it first.", code="file_in_use")
             for job in store.all("fine_tuning.job"):
-                has_failed_on_it = file_id in job.private["inputs"] and job.shown["status"] == "failed"
-                if has_failed_on_it and run_of(job, host).checkpoint_steps():
+                failed_with_file = file_id in job.private["inputs"] and job.shown["status"] == "failed"
+                if failed_with_file and run_of(job, host).checkpoint_steps():
                     message = f"The failed job {job.id} needs this file to resume. First delete its checkpoints."
                     raise Refusal(409, message, code="file_in_use")
-            (host.folder / file.private["path"]).unlink(missing_ok=True)  # first, since the disk may be full
+            (host.folder / file.private["path"]).unlink(missing_ok=True)  # first, to make room for the database
             store.delete(file_id)
         return {"id": file_id, "object": "file", "deleted": True}
 
@@ -99,6 +101,7 @@ def file_routes(host: Host, store: Store) -> APIRouter:
 
 
 def download(file: Record, host: Host) -> FileResponse:
+    """Returns a response with the file's content."""
     if not (path := host.folder / file.private["path"]).is_file():
         raise Refusal(410, f"The content of {file.id} is no longer on the service's disk.")
     return FileResponse(path, media_type="application/octet-stream", filename=file.shown["filename"])

@@ -1,4 +1,4 @@
-"""A job's first step, where it names no recipe: the first settings that fit the host's memory."""
+"""Adapts a job's recipe to the host's memory. It runs as the first command of a job that names no recipe."""
 
 import argparse
 from contextlib import suppress
@@ -19,20 +19,22 @@ _LORA_LR_FACTOR = 10
 
 
 def fit_to_host(path: Path, ranks: Ranks) -> None:
+    """Rewrites the recipe at `path` with the first settings that fit. Exits with a message if not even LoRA does."""
     recipe = load_recipe(path)
     if recipe.model.lora or Path(path.parent, recipe.run.dir).exists():
         return
-    model, longest = describe_model(recipe.model.name), _TYPICAL_PROMPT_TOKENS + recipe.sampling.max_new_tokens
+    model = describe_model(recipe.model.name)
+    longest = _TYPICAL_PROMPT_TOKENS + recipe.sampling.max_new_tokens
     lora = ["model.lora={}", f"optimizer.lr={recipe.peak_lr * _LORA_LR_FACTOR}"]
     automatic = "sampling.memory_share=null"  # a job that an earlier release queued has a fixed share
     for changes in ([], [automatic], [*lora, automatic], [*lora, automatic, "sampling.backend=embedded"]):
         changed = load_recipe(recipe, changes)
-        footprint = fitted(MemoryEstimate.of(changed, model, choose_backend(changed, model, ranks), ranks, longest))
-        if footprint.fits:
+        estimate = fitted(MemoryEstimate.of(changed, model, choose_backend(changed, model, ranks), ranks, longest))
+        if estimate.fits:
             return replace_text(path, recipe_text(changed))
     raise SystemExit(
-        f"error: Even with LoRA, this job needs about {footprint.peak / GIB:.1f} GiB, and may use "
-        f"{footprint.usable / GIB:.1f}. Choose a smaller model, or fewer sampling.max_new_tokens."
+        f"error: Even with LoRA, this job needs about {estimate.peak / GIB:.1f} GiB, and may use "
+        f"{estimate.usable / GIB:.1f}. Choose a smaller model, or fewer sampling.max_new_tokens."
     )
 
 
@@ -41,5 +43,5 @@ if __name__ == "__main__":
     parser.add_argument("--config_file")
     parser.add_argument("--num_processes", type=int)
     arguments = parser.parse_args()
-    with suppress(InputError):  # training will meet the same fault, and report it
+    with suppress(InputError):  # training will hit the same error, and report it
         fit_to_host(Path("recipe.yaml"), planned_ranks(arguments.config_file, arguments.num_processes, None))

@@ -1,4 +1,4 @@
-"""What every request passes first: the token, and a limit on its size."""
+"""Middleware that checks each request's token and limits its size."""
 
 import hmac
 from pathlib import Path
@@ -24,17 +24,19 @@ _HEADERS = {
 
 
 class Guard:
-    """A browser trades the token for a cookie, by opening /?token=TOKEN."""
+    """Accepts a bearer token, or the cookie that a browser gets by opening /?token=TOKEN."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
         self._cookie = hmac.new(token.encode(), b"browser", "sha256").hexdigest()
         self._sign_in = (Path(__file__).parent / "page" / "sign-in.html").read_bytes()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, received = Request(scope), 0
+        request = Request(scope)
+        received = 0
         limit = MAX_UPLOAD_BYTES if scope["path"] == "/v1/files" else MAX_BODY_BYTES
         too_large = Refusal(413, f"The request's body is over the limit of {limit >> 20} MiB.", code="too_large")
 
@@ -51,12 +53,13 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        answer = self._turn_away(request)
+        answer = self._authenticate(request)
         if answer is None and int(request.headers.get("content-length", 0)) > limit:
             answer = error_response(too_large)
         await (answer or self._app)(scope, counting, with_headers)
 
-    def _turn_away(self, request: Request) -> Response | None:
+    def _authenticate(self, request: Request) -> Response | None:
+        """Returns the response to a sign-in or an unauthorised request, or None to let the request through."""
         path = request.scope["path"]
         # Browsers share cookies between a host's ports, so the name tells services apart.
         cookie_name = f"llm-rl-{request.scope['server'][1]}"
@@ -66,7 +69,7 @@ class Guard:
             response.set_cookie(cookie_name, self._cookie, 30 * 86400, secure=is_secure, httponly=True)
             return response
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        # Another site can make a browser send the cookie, but not this header.
+        # Another site can make a browser send the cookie, but not a header of its own choosing.
         may_use_cookie = request.method == "GET" or "x-llm-rl-page" in request.headers
         has_cookie = may_use_cookie and _equal(request.cookies.get(cookie_name, ""), self._cookie)
         if path in _OPEN_PATHS or has_cookie or (scheme.lower() == "bearer" and _equal(given.strip(), self._token)):

@@ -1,4 +1,4 @@
-"""What the operator decides: where the service keeps things, what it offers, and what jobs run on."""
+"""The operator's settings: the service's folder, the models and rewards that it offers, and the devices for jobs."""
 
 import os
 import re
@@ -18,13 +18,15 @@ from llm_rl.errors import InputError
 class Host:
     folder: Path
     models: dict[str, str]
-    """From the name that a job gives to `model.name`."""
+    """Maps each model name that a job may use to its `model.name`."""
     rewards: dict[str, str]
-    """From the name that a job gives to a Python function."""
+    """Maps each reward name that a job may use to its Python function."""
     device_sets: list[str]
-    """One job runs on each. The empty string stands for whatever the service itself sees."""
+    """Sets of GPUs such as "0,1", each of which runs one job. The empty string means all that the service sees."""
     launch: Path | None
+    """The accelerate config for jobs, or None to run each job as one process."""
     run_folders: list[Path]
+    """Folders of command-line runs, which the page shows too."""
 
     @classmethod
     def of(
@@ -36,6 +38,7 @@ class Host:
         launch: str | None = None,
         runs: Sequence[str] = (),
     ) -> "Host":
+        """Returns the host for the options of `llm-rl serve`. Raises InputError for a bad one."""
         numbers = [number for each in devices for number in each.split(",")]
         if len(set(numbers)) < len(numbers) or not all(re.fullmatch(r"[\w-]+", number) for number in numbers):
             raise InputError("--devices takes sets of GPUs that do not overlap, such as: --devices 0,1 2,3")
@@ -55,26 +58,27 @@ class Host:
 
     @cached_property
     def has_gpu(self) -> bool:
-        """As a job's torch will see it."""
+        """Whether a job's torch will find a GPU. A subprocess checks, because the service never imports torch."""
         probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
         environment = os.environ | self.environment(self.device_sets[0])
         return bool(shutil.which("nvidia-smi")) and subprocess.run(probe, env=environment).returncode == 0
 
     def environment(self, devices: str) -> dict[str, str]:
+        """Returns the environment variables that confine a job to these devices."""
         return {"CUDA_VISIBLE_DEVICES": devices} if devices else {}
 
     def job_folder(self, job_id: str) -> Path:
         return self.folder / "jobs" / job_id
 
     def launch_options(self, devices: str) -> list[str]:
-        """As both `accelerate launch` and `llm-rl check` take them."""
+        """Returns the options that describe the ranks, which both `accelerate launch` and `llm-rl check` take."""
         count = ["--num_processes", str(devices.count(",") + 1)] if devices else []
         return ["--config_file", str(self.launch), *count] if self.launch else []
 
     def command(self, devices: str, port: int) -> list[str]:
-        """`llm-rl`, on these devices."""
+        """Returns the command that starts `llm-rl` on these devices. `port` is for the ranks' rendezvous."""
         launcher = ["-m", "accelerate.commands.launch", *self.launch_options(devices), "--main_process_port", str(port)]
-        launcher += ["--gpu_ids", "all"] if devices else []  # a config's own would replace the devices
+        launcher += ["--gpu_ids", "all"] if devices else []  # a config's gpu_ids would replace the devices
         return [sys.executable, *(launcher if self.launch else ()), "-m", "llm_rl"]
 
 
@@ -101,7 +105,7 @@ def _reward(offer: str) -> tuple[str, str]:
 
 
 def _launch_config(name: str) -> Path | None:
-    """None for one that launches a plain process, which accelerate would give no time to save."""
+    """Returns the config's path, or None if it is for one process, which accelerate would give no time to save."""
     for path in (_absolute(name), shipped_folder("launch") / f"{name}.yaml"):
         if path.is_file():
             config = parse_yaml(path.read_bytes(), str(path))

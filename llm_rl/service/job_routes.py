@@ -1,4 +1,7 @@
-"""/v1/fine_tuning/jobs, /v1/evaluations and /v1/models."""
+"""The routes under /v1/fine_tuning/jobs, /v1/evaluations, /v1/models and /v1/offers.
+
+A route's docstring is its description in the API reference.
+"""
 
 import re
 from typing import Annotated
@@ -38,7 +41,7 @@ def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
     def list_jobs(
         request: Request, after: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 20
     ) -> Row:
-        """Newest first. `metadata[KEY]=VALUE` filters them, and `metadata=null` gives those without any."""
+        """Lists jobs, newest first. `metadata[KEY]=VALUE` filters them, and `metadata=null` lists those with none."""
         having: list[tuple[str, str, str | None]] = []
         for key, value in request.query_params.items():
             if (match := re.fullmatch(r"metadata\[(.*)\]", key)) and len(having) < _MAX_FILTERS:
@@ -55,20 +58,20 @@ def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
 
     @router.delete("/{job_id}")
     def delete_fine_tuning_job(job_id: str) -> Row:
-        """With its checkpoints, logs, events and exported model. Refused while it is unfinished or another needs it."""
+        """Deletes a job with its checkpoints, logs, events and model, unless it is unfinished or another needs it."""
         with queue.dependency_lock:
             return delete_job(store.get("fine_tuning.job", job_id), host, store)
 
     @router.get("/{job_id}/events")
     def list_events(job_id: str, page: Page) -> Row:
-        """Newest first."""
+        """Lists the job's events, newest first."""
         return store.page("fine_tuning.job.event", page.after, page.limit, store.get("fine_tuning.job", job_id).id)
 
     @router.get("/{job_id}/checkpoints")
     def list_checkpoints(job_id: str, page: Page) -> Row:
-        """Newest first. A checkpoint's name can be the model of another job, or the target of an evaluation."""
+        """Lists checkpoints, newest first. Each one's name can be another job's model or an evaluation's target."""
         checkpoints = list(checkpoints_of(job := store.get("fine_tuning.job", job_id), host))
-        if page.after is not None:  # by its step, since the run may have deleted that one
+        if page.after is not None:  # compare steps, because the run may have deleted that checkpoint
             if not (after := re.fullmatch(checkpoint_id(job, "([0-9]{1,12})"), page.after)):
                 raise Refusal(400, "after must be the id of one of this job's checkpoints.", "after")
             checkpoints = [each for each in checkpoints if each["step_number"] < int(after[1])]
@@ -76,13 +79,13 @@ def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
 
     @router.delete("/{job_id}/checkpoints")
     def delete_job_checkpoints(job_id: str) -> Row:
-        """All of them. Its logs, scores and exported model stay. Refused as deleting the job is."""
+        """Deletes all checkpoints, unless the job is unfinished or another needs it. Logs, scores and model stay."""
         with queue.dependency_lock:
             return delete_checkpoints(store.get("fine_tuning.job", job_id), host, store)
 
     @router.get("/{job_id}/model", response_class=FileResponse)
     def download_model(job_id: str) -> FileResponse:
-        """A tar of the exported model. It is also the job's one result file."""
+        """Returns the exported model as a tar archive, which is also the job's only result file."""
         job = store.get("fine_tuning.job", job_id).shown
         if not job["result_files"]:
             raise Refusal(409, f"Only a job that has succeeded has a model. This one's status is {job['status']}.")
@@ -90,17 +93,17 @@ def fine_tuning_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
 
     @router.post("/{job_id}/cancel")
     def cancel_job(job_id: str) -> Row:
-        """Ends its processes at once. Its checkpoints stay."""
+        """Ends the job's processes at once. Its checkpoints stay."""
         return queue.change(store.get("fine_tuning.job", job_id), "cancelled", UNFINISHED).shown
 
     @router.post("/{job_id}/pause")
     def pause_job(job_id: str) -> Row:
-        """It saves its last whole step, and gives its devices to the next job."""
+        """Makes the job save its last complete step and free its devices for the next job."""
         return queue.change(store.get("fine_tuning.job", job_id), "paused", ("queued", "running")).shown
 
     @router.post("/{job_id}/resume")
     def resume_job(job_id: str) -> Row:
-        """Of a paused or a failed job. It takes its old place in the queue, and goes on from what it saved."""
+        """Returns a paused or failed job to its old place in the queue. It continues from its last checkpoint."""
         with queue.dependency_lock:
             check_may_resume(job := store.get("fine_tuning.job", job_id), host, store)
             return queue.change(job, "queued", ("paused", "failed")).shown
@@ -128,7 +131,7 @@ def evaluation_routes(host: Host, store: Store, queue: Queue) -> APIRouter:
 
     @router.delete("/{job_id}")
     def delete_evaluation(job_id: str) -> Row:
-        """With its result file. Refused while it is unfinished."""
+        """Deletes an evaluation with its result file, unless it is unfinished."""
         with queue.dependency_lock:
             return delete_job(store.get("evaluation.job", job_id), host, store)
 
@@ -149,7 +152,7 @@ def offer_routes(host: Host) -> APIRouter:
 
     @router.get("/offers")
     def list_offers() -> Row:
-        """The models, recipes and Python rewards that a job may name."""
+        """Lists the models, recipes and Python rewards that a job may name."""
         return {"models": list(host.models), "recipes": list(shipped_recipes()), "rewards": list(host.rewards)}
 
     return router

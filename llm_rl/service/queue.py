@@ -1,4 +1,4 @@
-"""Starting queued jobs, following them, and settling those that end. All that it knows is in the database."""
+"""The job queue. All its state is in the database, so a restarted service picks up where the last one stopped."""
 
 import logging
 import os
@@ -33,20 +33,26 @@ _STOP_SECONDS = 600
 
 
 class Queue:
-    """A job's private `devices` are set from before its process starts until after that has ended."""
+    """Starts queued jobs on free devices, reports their progress, and records how they end.
+
+    A job's private `devices` field is set before its process starts, and cleared only after that process has ended.
+    """
 
     def __init__(self, host: Host, store: Store) -> None:
-        self._host, self._store, self._closing = host, store, threading.Event()
+        self._host = host
+        self._store = store
+        self._closing = threading.Event()
         self._lock = threading.RLock()
         self._children: list[subprocess.Popen[bytes]] = []
         self._reporters: dict[str, Reporter] = {}
         self.dependency_lock = threading.Lock()
-        """Held to submit, resume or delete a job, so that none comes to depend on what is being deleted."""
+        """Hold it to submit, resume or delete a job, so that no job starts to depend on one that is being deleted."""
         self.fault: str | None = None
+        """The error that keeps the queue from working, if there is one."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """At the end, running jobs save and stop. They go on at the next start."""
+        """Runs the queue in a thread. When the block ends, running jobs save and stop until the next start."""
         thread = threading.Thread(target=self._keep_ticking, daemon=True)
         thread.start()
         try:
@@ -56,13 +62,13 @@ class Queue:
             thread.join()
 
     def submit(self, job: Record, files: dict[str, str]) -> None:
-        """`files` go into the job's folder, by name."""
+        """Queues a job. `files` maps the names of files for the job's folder to their text."""
         with self._lock, self._store.transaction():
             if len(self._store.active_jobs()) >= MAX_UNFINISHED_JOBS:
                 message = f"The queue is full: {MAX_UNFINISHED_JOBS} jobs are unfinished. Wait, or cancel one."
                 raise Refusal(429, message, code="queue_full")
             for file_id in job.private["inputs"]:
-                self._store.get("file", file_id, "training_file")  # it may just have been deleted
+                self._store.get("file", file_id, "training_file")  # raises if the file has just been deleted
             self._host.job_folder(job.id).mkdir(parents=True)
             for name, text in files.items():
                 replace_text(self._host.job_folder(job.id) / name, text)
@@ -70,6 +76,7 @@ class Queue:
             self._store.add_event(job.id, "The job is queued.")
 
     def change(self, job: Record, status: str, allowed: tuple[str, ...]) -> Record:
+        """Sets the job's status and returns its record. Raises Refusal unless its current status is `allowed`."""
         with self._lock:
             job = self._store.get(job.shown["object"], job.id)
             if job.shown["status"] not in allowed:
@@ -93,7 +100,7 @@ class Queue:
                     if not self._tick() and self._closing.is_set():
                         return
                 self.fault = None
-            except Exception as error:  # such as a full disk, which may pass
+            except Exception as error:  # such as a full disk, which may be temporary
                 if self.fault != (fault := briefly(error)):
                     log.exception("The queue cannot go on.")
                 self.fault = fault
@@ -102,7 +109,7 @@ class Queue:
             time.sleep(_TICK_SECONDS)
 
     def _tick(self) -> bool:
-        """Says whether any job has a process."""
+        """Checks the started jobs and starts waiting ones. Returns whether any job has a process."""
         self._children = [child for child in self._children if child.poll() is None]
         jobs = self._store.active_jobs()
         for job in jobs:
@@ -120,8 +127,8 @@ class Queue:
     def _start(self, job: Record, devices: str) -> None:
         folder = self._host.job_folder(job.id)
         supervisor = Supervisor(folder)
-        supervisor.forget()
-        shutil.rmtree(folder / "model", ignore_errors=True)  # an export that was cut short
+        supervisor.clear_last_attempt()
+        shutil.rmtree(folder / "model", ignore_errors=True)  # left by an interrupted export
         job.private["devices"] = devices
         self._set(job, "running", "The job is running.")
         environment = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
@@ -131,6 +138,7 @@ class Queue:
         self._children.append(supervisor.start(self._commands(job, devices), environment))
 
     def _commands(self, job: Record, devices: str) -> list[list[str]]:
+        """Returns the commands that the job's supervisor runs, in order."""
         module = [sys.executable, "-m"]
         commands = [[*self._host.command(devices, _free_port()), *job.private["arguments"]]]
         if job.private.get("fits_host"):
@@ -144,28 +152,31 @@ class Queue:
         return commands
 
     def _follow(self, job: Record) -> None:
-        folder, status = self._host.job_folder(job.id), job.shown["status"]
-        supervisor = Supervisor(folder)
+        """Reports a started job's progress, and stops its processes if its status asks for that."""
+        status = job.shown["status"]
+        supervisor = Supervisor(self._host.job_folder(job.id))
         is_alive = supervisor.is_alive
-        # It is put back only once its events are stored. Else the next one reads the logs from their start.
+        # If storing the events fails, the reporter is dropped, and a new one reads the logs again from their start.
         reporter = self._reporters.pop(job.id, None) or Reporter(job.id, run_of(job, self._host), self._store)
         reporter.report_progress()
         self._reporters[job.id] = reporter
         if not is_alive:
             if not supervisor.kill_all():
-                self._settle(job, supervisor)
+                self._record_end(job, supervisor)
         elif status == "cancelled":
             supervisor.kill_all()
         elif status != "running" or self._closing.is_set():
             supervisor.ask_to_stop()
 
-    def _settle(self, job: Record, supervisor: Supervisor) -> None:
-        code, folder = supervisor.exit_status, self._host.job_folder(job.id)
+    def _record_end(self, job: Record, supervisor: Supervisor) -> None:
+        """Frees the devices of a job whose processes have ended, and sets its next status."""
+        code = supervisor.exit_status
+        folder = self._host.job_folder(job.id)
         job.private["devices"] = None
         reporter = self._reporters.pop(job.id)
         shutil.rmtree(folder / "model", ignore_errors=True)
         saved = run_of(job, self._host).checkpoint_steps()[-1:]
-        if saved != job.private.get("saved"):  # it has come further since it was last lost
+        if saved != job.private.get("saved"):  # it has made progress since its process was last lost
             job.private |= {"saved": saved, "restarts": 0}
         with self._store.transaction():
             if job.shown["status"] != "running":
@@ -175,7 +186,7 @@ class Queue:
             elif supervisor.was_asked_to_stop:
                 self._set(job, "queued", "The service has stopped. The job will go on when it is back.")
             elif not was_lost(code):
-                self._fail(job, cause_of(code, supervisor.last_words()))
+                self._fail(job, cause_of(code, supervisor.last_output()))
             elif job.private["restarts"] < _MAX_RESTARTS:
                 job.private["restarts"] += 1
                 self._set(job, "queued", "The job's process was lost. It will go on from what it saved.", "warn")
@@ -208,7 +219,7 @@ class Queue:
 
 
 def _overlap(first: str, second: str) -> bool:
-    """A restarted service may have other sets than a job that it picks up."""
+    """Returns whether two device sets share a GPU. After a restart, a running job may be on a set that is gone."""
     return not (first and second) or not set(first.split(",")).isdisjoint(second.split(","))
 
 

@@ -1,4 +1,4 @@
-"""From a request to the recipe that its job runs, within what the operator allows."""
+"""Turns a fine-tuning request into a recipe, within what the operator allows."""
 
 import secrets
 from contextlib import suppress
@@ -16,30 +16,34 @@ from llm_rl.service.refusals import Refusal
 from llm_rl.service.requests import FineTuningRequest
 from reward_models import RewardError, StringCheck
 
-# A CPU affords few and small steps, so each must count for more.
+# A CPU has time for only a few small steps, so it also gets a higher learning rate.
 _FOR_A_CPU = {
     "sampling": {"prompts_per_step": 8, "max_new_tokens": 128},
     "evaluation": {"limit": 100},
     "run": {"save_every": 20, "eval_every": 10},
 }
 _CPU_LR_FACTOR = 10
-# Where a job names no length: a small file is gone over several times, and a large one does not run for weeks.
-_MOST_PASSES, _MOST_STEPS_ON_A_GPU, _MOST_STEPS_ON_A_CPU = 10, 300, 40
+# Limits for a job that names no length. A small file gets several passes, and a large one does not run for weeks.
+_MOST_PASSES = 10
+_MOST_STEPS_ON_A_GPU = 300
+_MOST_STEPS_ON_A_CPU = 40
 _HYPERPARAMETERS = {
     "batch_size": "sampling.prompts_per_step",
     "n_epochs": "data.passes",
     "eval_interval": "run.eval_every",
     "eval_samples": "evaluation.samples",
 }
-_THE_SERVICES_OWN = (
+_SET_BY_THE_SERVICE = (
     "model.name", "data.train", "data.eval", "run.dir", "run.trackers", "sampling.servers", "sampling.transfer",
 )  # fmt: skip
 
 
 def job_recipe(request: FineTuningRequest, model: str, train: str, held_out: str | None, host: Host) -> Recipe:
-    """Its paths are relative to the job's folder."""
-    hyperparameters, tree = _hyperparameters(request), _starting_point(request, model, host)
-    tree["model"]["name"], tree["run"]["dir"], tree["run"]["seed"] = model, "run", secrets.randbelow(2**31)
+    """Returns the job's recipe. `train`, `held_out` and the recipe's other paths are relative to the job's folder."""
+    hyperparameters = _hyperparameters(request)
+    tree = _starting_point(request, model, host)
+    tree["model"]["name"] = model
+    tree["run"] |= {"dir": "run", "seed": secrets.randbelow(2**31)}
     tree["data"] |= {"train": train, "eval": held_out, "holdout": None}
     asked = {key: hyperparameters[name] for name, key in _HYPERPARAMETERS.items() if name in hyperparameters}
     asked |= {} if request.seed is None else {"run.seed": request.seed}
@@ -65,8 +69,9 @@ def job_recipe(request: FineTuningRequest, model: str, train: str, held_out: str
 
 
 def offered_rewards(rewards: list[RewardConfig], host: Host) -> list[Row]:
+    """Returns the rewards' settings, with each offered name replaced by its function or model."""
     offered = [_offered_reward(reward, host) for reward in rewards]
-    _loaded({"model": {"name": "any"}, "rewards": offered}, [], "rewards")  # for the rules on the list as a whole
+    _loaded({"model": {"name": "any"}, "rewards": offered}, [], "rewards")  # checks the list as a whole
     return offered
 
 
@@ -84,6 +89,7 @@ def _offered_reward(reward: RewardConfig, host: Host) -> Row:
 
 
 def on_offer(name: str, offers: dict[str, str], kind: str, param: str) -> str:
+    """Returns `offers[name]`, or raises a Refusal that lists the offers. `param` is the request's field."""
     if name not in offers:
         listed = ", ".join(offers) or "none"
         raise Refusal(
@@ -93,7 +99,7 @@ def on_offer(name: str, offers: dict[str, str], kind: str, param: str) -> str:
 
 
 def _hyperparameters(request: FineTuningRequest) -> Row:
-    """Those that are not `auto`. The client also takes three of them outside the method."""
+    """Returns the hyperparameters that are not `auto`. OpenAI's client also takes three of them outside `method`."""
     inner = request.method.reinforcement.hyperparameters.model_dump(exclude_defaults=True) if request.method else {}
     outer = request.hyperparameters.model_dump(exclude_defaults=True) if request.hyperparameters else {}
     if inner | outer != outer | inner:
@@ -113,14 +119,17 @@ def _starting_point(request: FineTuningRequest, model: str, host: Host) -> Row:
 
 
 def _overridden(before: Recipe, overrides: list[str], asked: list[str]) -> Recipe:
-    """Judged by its result, so that it does not matter how an override is spelled."""
+    """Returns the recipe with the overrides applied. Raises Refusal if they change a setting that they may not.
+
+    It checks the resulting recipe, so the spelling of an override does not matter.
+    """
     for override in overrides:
         key, _, text = override.partition("=")
         with suppress(YAMLError, ValueError, OverflowError):  # the recipe's reader will explain it
             if not is_free_text(key, text) and any(isinstance(t, AliasToken) for t in YAML(pure=True).scan(text)):
                 raise Refusal(400, "An override cannot use YAML aliases. Put text in quotes.", "overrides")
     recipe = _loaded(before.model_dump(), overrides, "overrides")
-    for key in (*_THE_SERVICES_OWN, *asked):
+    for key in (*_SET_BY_THE_SERVICE, *asked):
         if _value(recipe, key) != _value(before, key):
             owner = "another field of the request" if key in asked else "the service"
             message = f"{key} is set by {owner}. No override may change it, or replace the section that holds it."

@@ -1,4 +1,4 @@
-"""The OpenAPI schema as a page. FastAPI's own would load its scripts from another host."""
+"""Renders the OpenAPI schema as the API reference. FastAPI's own page would load scripts from another host."""
 
 import json
 
@@ -32,10 +32,12 @@ _PAGE = Environment(autoescape=True).from_string("""<!doctype html>
 
 
 def reference_page(schema: Row) -> str:
+    """Returns the HTML for an OpenAPI schema."""
     return _PAGE.render(schema=schema, brief=_brief)
 
 
 def _brief(details: Row) -> str:
+    """Returns a field's type in a few words, given its JSON schema."""
     if "$ref" in details:
         return details["$ref"].rpartition("/")[2]
     if choices := details.get("anyOf") or details.get("oneOf"):

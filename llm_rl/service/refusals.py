@@ -1,4 +1,4 @@
-"""Errors, in the body that OpenAI's client reads."""
+"""Error responses in the format that OpenAI's client reads."""
 
 import json
 from typing import Any
@@ -9,6 +9,8 @@ from starlette.responses import JSONResponse
 
 
 class Refusal(HTTPException):
+    """A refused request. `param` names the field at fault, and `code` is a label for programs to match."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message)
         self.param, self.code = param, code
@@ -16,7 +18,7 @@ class Refusal(HTTPException):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()  # escaped, so that any text that a user sent can be sent back
+        return json.dumps(content).encode()  # ASCII escapes can echo any text, even half a surrogate pair
 
 
 class Problem(BaseModel):
@@ -31,8 +33,9 @@ class ErrorBody(BaseModel):
 
 
 def error_response(error: HTTPException) -> Json:
+    """Returns the response for a Refusal or any other HTTP error."""
     kind = "invalid_request_error" if error.status_code < 500 else "server_error"
     extras = {key: getattr(error, key, None) for key in ("param", "code")}
-    # The client would otherwise try a conflict or a full queue twice more.
+    # The client would otherwise retry a conflict or a full queue twice.
     headers = {"x-should-retry": "false", **(error.headers or {})}
     return Json({"error": {"message": error.detail, "type": kind, **extras}}, error.status_code, headers)

@@ -1,4 +1,4 @@
-"""The bodies that the API takes. They follow the types of OpenAI's client, and any other field is refused."""
+"""The API's request bodies. They follow the types of OpenAI's client, and any other field is refused."""
 
 import json
 from typing import Annotated, Any, Literal

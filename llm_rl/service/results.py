@@ -1,4 +1,4 @@
-"""What a job's folder says of it: its checkpoints and its results."""
+"""Reads a job's checkpoints and results from its folder."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,16 +14,18 @@ from llm_rl.service.watching import view_of
 
 
 def model_name(job: Record, step: int | None = None) -> str:
+    """Returns the API's name for the job's fine-tuned model, or for its checkpoint at `step`."""
     name = f"ft:{job.private['base']}:{job.private['suffix']}:{job.id}"
     return name if step is None else f"{name}:ckpt-step-{step}"
 
 
 def run_of(job: Record, host: Host) -> RunFolder:
+    """Returns the folder of the job's training run."""
     return RunFolder(host.job_folder(job.id) / "run")
 
 
 def checkpoints_of(job: Record, host: Host) -> Iterator[Row]:
-    """Newest first."""
+    """Yields the job's checkpoints as the API shows them, newest first."""
     run = run_of(job, host)
     for step, (metrics, evaluation) in view_of(run.path).figures_at(reversed(run.checkpoint_steps())).items():
         try:
@@ -51,7 +53,7 @@ def checkpoint_id(job: Record, step: int | str) -> str:
 
 
 def results_of(job: Record, host: Host) -> tuple[Row, list[Record]]:
-    """Of a job whose commands all succeeded: its new fields, and its files."""
+    """Returns the fields to add to a job whose commands all succeeded, and the records of its result files."""
     folder = host.job_folder(job.id)
     if job.shown["object"] == "evaluation.job":
         return evaluation_fields(job, host), [_file(folder / REPORT, host)]
@@ -65,6 +67,7 @@ def _file(path: Path, host: Host) -> Record:
 
 
 def file_record(id: str, path: Path, filename: str, purpose: str, host: Host) -> Record:
+    """Returns the database record for a file in the service's folder."""
     fields = {"bytes": path.stat().st_size, "filename": filename, "purpose": purpose, "status": "processed"}
     shown = new_object("file", id, **fields, expires_at=None, status_details=None)
     return Record(shown, {"path": str(path.relative_to(host.folder))})

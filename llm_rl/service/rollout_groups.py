@@ -1,4 +1,4 @@
-"""One file of rollouts as the page lists it: by group, with what the main reward says of each reply."""
+"""Prepares one file of rollouts for the page: in groups, with each reply marked as passed or failed."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,13 +21,13 @@ class Grading:
 
     reward_settings: dict[str, Row]
     main_reward: str | None = None
-    """Where the run has recorded it."""
+    """The main reward's name, if the run has recorded it."""
     is_graded: bool = False
     """Whether other steps show that the main reward is graded. In one step, it may happen to give only 0 and 1."""
 
 
 def groups_of(path: Path, grading: Grading, outcome: Outcome) -> Row:
-    """The groups with this outcome as `data`, with the `main_reward` and whether it `is_pass_or_fail`."""
+    """Returns the file's groups that have this outcome as `data`, with `main_reward` and `is_pass_or_fail`."""
     replies = _replies(path, path.stat().st_mtime_ns)
     names = replies[0]["rewards"] if replies else ()
     scores = Scores.of(replies, grading.main_reward or main_reward_among(names, grading.reward_settings))
@@ -38,13 +38,14 @@ def groups_of(path: Path, grading: Grading, outcome: Outcome) -> Row:
 
 
 @lru_cache(maxsize=4)
-def _replies(path: Path, _: int) -> list[Row]:
+def _replies(path: Path, _modified_at: int) -> list[Row]:
+    """Returns the rows without their token ids. The time of modification is only a key for the cache."""
     rows = FollowedLog(path, "group").read_on()[1]
     return [{key: value for key, value in row.items() if key != "token_ids"} for row in rows]
 
 
 def _group(rows: list[Row], judge: Scores | None) -> Row:
-    """`passed` lies beside the replies, where a reward's own note of that name cannot clash with it."""
+    """Returns one group. `passed` is a separate list, because a reward may give a reply a field of that name."""
 
     def has_passed(row: Row) -> bool | None:
         may_lack_score = row["reward"] is None or None in row["rewards"].values()

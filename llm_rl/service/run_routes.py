@@ -1,4 +1,4 @@
-"""/v1/runs: what the page shows of the service's jobs and of runs made from the command line."""
+"""The routes under /v1/runs. They give the page its data, for both jobs and command-line runs."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +18,8 @@ _LISTED_JOBS = 200
 
 
 def run_routes(host: Host, store: Store) -> APIRouter:
-    router, finder = APIRouter(prefix="/v1/runs", tags=["Runs"]), RunFinder(host.run_folders)
+    router = APIRouter(prefix="/v1/runs", tags=["Runs"])
+    finder = RunFinder(host.run_folders)
 
     def folder_of(run_id: str) -> Path:
         if run_id.startswith("ftjob-"):
@@ -29,7 +30,7 @@ def run_routes(host: Host, store: Store) -> APIRouter:
 
     @router.get("")
     def list_runs() -> Json:
-        """The newest 200 jobs, then the runs in the watched folders; and the ids of unfinished evaluations."""
+        """Lists the newest 200 jobs, then the runs in the watched folders, and the ids of unfinished evaluations."""
         runs = [
             {
                 "id": job["id"],
@@ -49,7 +50,7 @@ def run_routes(host: Host, store: Store) -> APIRouter:
 
     @router.get("/{run_id}")
     def retrieve_run(run_id: str) -> Response:
-        """Its curves, of up to 400 points, its scores and verdict, its changed settings, and what is wrong with it."""
+        """Returns a run's curves (up to 400 points), scores, verdict, changed settings and health warnings."""
         return Response(view_of(folder_of(run_id)).summary(), media_type="application/json")
 
     @router.get("/{run_id}/recipe", response_class=PlainTextResponse)
@@ -67,7 +68,7 @@ def run_routes(host: Host, store: Store) -> APIRouter:
         offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
     ) -> Json:
-        """The groups of one training step or evaluation."""
+        """Lists the groups of one training step or evaluation."""
         folder = folder_of(run_id)
         grading = view_of(folder).grading(step, is_evaluation=kind == "eval")
         try:

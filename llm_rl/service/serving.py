@@ -1,4 +1,4 @@
-"""`llm-rl serve`."""
+"""Starts the service, for `llm-rl serve`."""
 
 import logging
 import os
@@ -10,13 +10,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llm_rl.errors import InputError
+from llm_rl.runs.writable import refusing_unwritable
 from llm_rl.service.host import Host
 
 log = logging.getLogger(__name__)
 
 
 def serve(host: Host, address: str, port: int) -> Iterator[str]:
-    """Says where it listens, and then serves until a signal comes."""
+    """Yields the lines that tell the user where it listens, and then serves until a signal arrives."""
     try:
         import python_multipart  # noqa: F401
         import uvicorn
@@ -27,15 +28,14 @@ def serve(host: Host, address: str, port: int) -> Iterator[str]:
         raise InputError(f"The service needs {error.name}. Install the extra: pip install '.[service]'") from None
 
     lock = FileLock(host.folder / "service.lock", blocking=False)
-    try:
+    given = os.environ.get(TOKEN_VARIABLE, "").strip()
+    with refusing_unwritable(host.folder, "Give another --dir."):
         host.folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock.acquire()
-        given = os.environ.get(TOKEN_VARIABLE, "").strip()
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another service is using {host.folder}. Stop it, or give another --dir.") from None
         token = given or _kept_token(host.folder / "token")
-    except Timeout:
-        raise InputError(f"Another service is using {host.folder}. Stop it, or give another --dir.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {host.folder}: {error.strerror}. Give another --dir.") from None
     if not token.isascii():
         raise InputError(f"{TOKEN_VARIABLE} must be ASCII, because it travels in a header.")
     app = make_app(host, token)
@@ -55,7 +55,7 @@ def serve(host: Host, address: str, port: int) -> Iterator[str]:
 
 
 def _kept_token(path: Path) -> str:
-    """It stays the same over restarts, so that clients go on working."""
+    """Returns the token stored at `path`, after creating one if needed. Clients then keep working across restarts."""
     if not (path.exists() and path.read_text().strip()):
         path.touch(0o600)
         path.write_text(secrets.token_urlsafe(32))

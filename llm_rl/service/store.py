@@ -1,4 +1,4 @@
-"""The service's database. Each row holds an object as the API shows it, and beside it what only the service needs."""
+"""The service's SQLite database, which has one row for each file, job and event."""
 
 import json
 import secrets
@@ -38,6 +38,11 @@ COMMIT;
 
 @dataclass
 class Record:
+    """A file, job or event. `shown` is the object that the API returns, and `private` is for the service alone.
+
+    For example: `Record({"id": "file-1a", "object": "file", ...}, {"path": "files/file-1a.jsonl"})`.
+    """
+
     shown: Row
     private: Row
 
@@ -47,15 +52,17 @@ class Record:
 
     @property
     def is_active(self) -> bool:
-        """Of a job: whether it is unfinished or may still have a process."""
+        """Whether this job is unfinished or may still have a process."""
         return self.shown["status"] in UNFINISHED or self.private["devices"] is not None
 
 
 def new_id(prefix: str) -> str:
+    """Returns a random id, such as "file-1a2b..." for the prefix "file"."""
     return f"{prefix}-{secrets.token_hex(12)}"
 
 
 def new_object(kind: Kind, id: str, **fields: Any) -> Row:
+    """Returns an API object with these fields, created now."""
     return {"id": id, "object": kind, "created_at": int(time.time()), **fields}
 
 
@@ -74,6 +81,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Makes the block's changes atomic. A nested block joins the outer one."""
         with self._lock:
             if self._database.in_transaction:
                 yield
@@ -83,11 +91,12 @@ class Store:
                 yield
 
     def add(self, record: Record, owner: str = "") -> None:
-        """Does nothing if the id is known."""
+        """Inserts the record, unless its id exists already. An event's `owner` is its job's id."""
         values = record.id, record.shown["object"], owner, json.dumps(record.shown), json.dumps(record.private)
         self._run("INSERT OR IGNORE INTO objects (id, kind, owner, shown, private) VALUES (?, ?, ?, ?, ?)", values)
 
     def save(self, record: Record) -> None:
+        """Stores the changes to an existing record."""
         values = json.dumps(record.shown), json.dumps(record.private), record.id
         self._run("UPDATE objects SET shown = ?, private = ? WHERE id = ?", values)
 
@@ -98,16 +107,17 @@ class Store:
         self._run("DELETE FROM objects WHERE kind = 'fine_tuning.job.event' AND owner = ?", [job_id])
 
     def get(self, kind: Kind, id: str, param: str | None = None) -> Record:
+        """Returns the record. Without one, it raises Refusal: 400 if the request's field `param` named it, else 404."""
         if found := self._select("kind = ? AND id = ?", [kind, id]):
             return found[0]
         raise Refusal(400 if param else 404, f"There is no {kind.rpartition('.')[2]} {id[:100]!r}.", param, "not_found")
 
     def all(self, kind: Kind) -> list[Record]:
-        """Oldest first."""
+        """Returns all records of a kind, oldest first."""
         return self._select("kind = ? ORDER BY number", [kind])
 
     def active_jobs(self) -> list[Record]:
-        """Those that are unfinished or may still have a process, oldest first."""
+        """Returns the jobs that are unfinished or may still have a process, oldest first."""
         active = "json_extract(shown, '$.status') IN (?, ?, ?) OR json_extract(private, '$.devices') IS NOT NULL"
         kinds = "kind IN ('fine_tuning.job', 'evaluation.job')"
         return self._select(f"{kinds} AND ({active}) ORDER BY number", UNFINISHED)
@@ -121,8 +131,12 @@ class Store:
         newest_first: bool = True,
         having: Sequence[tuple[str, str, str | None]] = (),
     ) -> Row:
-        """`having` lists the path of an inner object or $, a key of it, and the value that it must have."""
-        where, values = "kind = ? AND owner = ?", list[Any]([kind, owner])
+        """Returns one page of a list: up to `limit` objects that follow the id `after`.
+
+        Each filter in `having` is a JSON path, a key and a value, such as `("$.metadata", "team", "math")`.
+        """
+        where = "kind = ? AND owner = ?"
+        values: list[Any] = [kind, owner]
         if after:
             if not (cursor := self._run("SELECT number FROM objects WHERE kind = ? AND id = ?", [kind, after])):
                 raise Refusal(400, f"after must be the id of an item of this list (got {after[:100]!r}).", "after")
@@ -137,6 +151,7 @@ class Store:
     def add_event(
         self, job_id: str, message: str, level: str = "info", data: Row | None = None, id: str | None = None
     ) -> None:
+        """Adds an event to the job, unless one with this `id` exists already."""
         fields = {"level": level, "message": message, "data": data or {}, "type": "metrics" if data else "message"}
         self.add(Record(new_object("fine_tuning.job.event", id or new_id("ftevent"), **fields), {}), job_id)
 
@@ -150,6 +165,7 @@ class Store:
 
 
 def listing(items: list[Row], limit: int) -> Row:
+    """Returns the first `limit` items as a list in OpenAI's format."""
     data = items[:limit]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit}

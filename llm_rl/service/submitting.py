@@ -1,4 +1,4 @@
-"""From a request to a job for the queue. A job names things by id or by offer, and never by path."""
+"""Turns a request into a job for the queue. A request names things by id or by offered name, and never by path."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from llm_rl.service.store import Kind, Record, Store, new_id, new_object
 
 
 def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tuple[Record, dict[str, str]]:
-    """The job, and the files of its folder."""
+    """Returns the job's record, and the text of the files for its folder by name."""
     model = _model(request.model, "model", host, store)
     train = _data(request.training_file, "training_file", store)
     held_out = request.validation_file and _data(request.validation_file, "validation_file", store)
@@ -32,7 +32,7 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
         "user_provided_suffix": request.suffix,
         **dict.fromkeys(["fine_tuned_model", "trained_tokens", "estimated_finish"]),
     }
-    if not (request.method and request.method.reinforcement.grader):  # the client's type has no method without one
+    if not (request.method and request.method.reinforcement.grader):  # the client's type needs a grader
         shown["method"] = {"type": "reinforcement"}
     chooses_tuning = any(re.search(r"\b(lora|lr|memory_share)\b", override) for override in request.overrides)
     private = {
@@ -46,6 +46,7 @@ def fine_tuning_job(request: FineTuningRequest, host: Host, store: Store) -> tup
 
 
 def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Record:
+    """Returns the job's record, which holds the arguments for `llm-rl eval`."""
     targets = [_target(name, host, store) for name in request.targets]
     built_in = {"arithmetic", *OFFERED}
     files = [name for name in request.data if not (name in built_in or (name[0] != "-" and benchmark_named(name)))]
@@ -64,7 +65,7 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
     if request.rewards:
         rewards = offered_rewards(request.rewards, host)
         arguments.append(f"--set=rewards={json.dumps(rewards, ensure_ascii=False)}")
-    if sum(map(len, arguments)) > 20_000:  # what a command line surely holds
+    if sum(map(len, arguments)) > 20_000:  # safely under any limit on a command line
         raise Refusal(400, "The rewards' settings are over 20,000 characters.", "rewards")
     shown = request.model_dump(mode="json") | dict.fromkeys(["results", "comparisons", "notes"])
     names = dict(zip(targets + sources, request.targets + request.data, strict=True))
@@ -76,7 +77,7 @@ def evaluation_job(request: EvaluationRequest, host: Host, store: Store) -> Reco
 
 
 def _may_prune(recipe: Recipe) -> bool:
-    """Whether its run may delete checkpoints. One that evaluates keeps its best step only until a better one comes."""
+    """Returns whether the run may delete checkpoints. A run that evaluates drops its best step for a better one."""
     return bool(recipe.run.keep_weights == "best" or recipe.data.eval or recipe.data.holdout)
 
 
@@ -93,6 +94,7 @@ def _job(kind: Kind, prefix: str, shown: Row, private: Row) -> Record:
 
 
 def _data(file_id: str, param: str, store: Store) -> str:
+    """Returns an uploaded file's path, relative to a job's folder."""
     file = store.get("file", file_id, param)
     if file.shown["purpose"] == "fine-tune-results":
         raise Refusal(400, f"{file_id} is a job's result, not data.", param)
@@ -100,6 +102,7 @@ def _data(file_id: str, param: str, store: Store) -> str:
 
 
 def _target(name: str, host: Host, store: Store) -> str:
+    """Returns the `llm-rl eval` target for a model name or a job id."""
     if job_named(name) != name:
         return _model(name, "targets", host, store)
     job = store.get("fine_tuning.job", name, "targets")
@@ -109,6 +112,7 @@ def _target(name: str, host: Host, store: Store) -> str:
 
 
 def _model(name: str, param: str, host: Host, store: Store) -> str:
+    """Returns the `model.name` for an offered or fine-tuned model."""
     if not (named := checkpoint_named(name)):
         return on_offer(name, host.models, "model", param)
     job_id, step = named

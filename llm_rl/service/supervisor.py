@@ -1,4 +1,4 @@
-"""The process that runs a job's commands and records how they ended. It outlives the service that started it.
+"""The supervisor: a process that runs one job's commands and records how they ended. It outlives the service.
 
 It holds the job's lock for as long as it lives, so a restarted service can tell a running job from a lost one.
 """
@@ -15,25 +15,31 @@ from pathlib import Path
 
 import psutil
 
-_LOCK, _EXIT, _STOP, _LOG = "keeper.lock", "exit", "stop", "log.txt"
-# Every process of a job inherits this, even one that leaves its parent and its process group.
+# A service and a supervisor know each other only by these five names, and after an upgrade they may be of different
+# releases. So never change them.
+_LOCK = "keeper.lock"
+_EXIT = "exit"
+_STOP = "stop"
+_LOG = "log.txt"
+# Every process of a job inherits this variable, even one that leaves its parent and its process group.
 _MARK = "LLM_RL_JOB"
 
 
 class Supervisor:
-    """The service's side."""
+    """The service's handle on the supervisor of the job in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def forget(self) -> None:
-        """How the last attempt ended."""
+    def clear_last_attempt(self) -> None:
+        """Removes the last attempt's exit status and any request to stop."""
         for name in (_EXIT, _STOP):
             (self._folder / name).unlink(missing_ok=True)
 
     def start(self, commands: Sequence[Sequence[str]], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Starts a supervisor that runs the commands in order, and returns its process."""
         with (self._folder / _LOCK).open("a") as lock, (self._folder / _LOG).open("a") as log:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it passes to the keeper without a gap
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the supervisor inherits it, so it is never free
             print("starting", file=log, flush=True)
             return subprocess.Popen(
                 [sys.executable, "-m", __name__, json.dumps(commands)],
@@ -59,7 +65,7 @@ class Supervisor:
 
     @property
     def exit_status(self) -> int | None:
-        """None if the keeper was killed. Negative for a command that a signal killed."""
+        """The job's exit status. It is negative if a signal killed a command, and None if one killed the supervisor."""
         with suppress(FileNotFoundError, ValueError):
             return int((self._folder / _EXIT).read_text())
         return None
@@ -69,17 +75,18 @@ class Supervisor:
         return (self._folder / _STOP).exists()
 
     def ask_to_stop(self) -> None:
+        """Makes the supervisor send SIGTERM to the running command, which then saves and stops."""
         (self._folder / _STOP).touch()
 
-    def last_words(self) -> str:
-        """The end of the last attempt's output."""
+    def last_output(self) -> str:
+        """Returns the end of the last attempt's output."""
         with suppress(FileNotFoundError), (self._folder / _LOG).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - (1 << 18)))
             return f"\n{log.read().decode(errors='replace')}".rpartition("\nstarting\n")[2]
         return ""
 
     def kill_all(self) -> bool:
-        """Says whether there was any process left to kill."""
+        """Kills every process of the job, and returns whether there was any."""
         members = set()
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -92,9 +99,11 @@ class Supervisor:
 
 
 def _run(command: list[str]) -> int:
+    """Runs one command and returns its exit status. A request to stop becomes one SIGTERM."""
     if Path(_STOP).exists():
         return -signal.SIGTERM
-    process, has_asked = subprocess.Popen(command), False
+    process = subprocess.Popen(command)
+    has_asked = False
     while True:
         with suppress(subprocess.TimeoutExpired):
             return process.wait(0.1)
@@ -104,9 +113,9 @@ def _run(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    # At a shutdown every process gets this. Without its keeper, a job would be killed while it saves.
+    # At a shutdown every process gets SIGTERM. Without its supervisor, a job would be killed while it saves.
     signal.signal(signal.SIGTERM, lambda *_: Path(_STOP).touch())
-    status = next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)
+    status = next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)  # the first command that fails is the last
     for result in filter(Path.is_file, Path().iterdir()):
         with result.open("rb") as file:
             os.fsync(file)

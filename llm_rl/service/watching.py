@@ -1,4 +1,4 @@
-"""Runs as the page shows them. However many clients ask, each line of a log is read once."""
+"""Finds runs and summarises them for the page. However many clients ask, each line of a log is read only once."""
 
 import hashlib
 import json
@@ -27,39 +27,44 @@ CURVES = (
     "sample_seconds", "update_seconds",
 )  # fmt: skip
 MAX_POINTS = 400
-MAX_DEPTH, MAX_FOLDERS = 4, 20_000
+MAX_DEPTH = 4
+MAX_FOLDERS = 20_000
 
 _SCAN_SECONDS = 2
 
 
 class RunView:
+    """One run as the page shows it. Threads may share it."""
+
     def __init__(self, path: Path) -> None:
-        self._lock, self._run = threading.Lock(), FollowedRun(path, CURVES)
+        self._lock = threading.Lock()
+        self._run = FollowedRun(path, CURVES)
         self._table = np.empty((0, len(CURVES)))
         self._graded_periods: set[int] = set()
-        """By first step: those in which the main reward has given anything but 0 and 1."""
+        """The first step of each period in which the main reward has given a value other than 0 and 1."""
         self._evaluations: list[Row] = []
-        """As many as a chart can show, with the first and the last."""
+        """As many evaluations as a chart can show, always including the first and the last."""
         self._rewrites = 0
         self._summary = b""
 
     def summary(self) -> bytes:
-        """JSON."""
+        """Returns the run's summary as JSON. It is cached until the run logs more."""
         with self._lock:
-            self._read_on()
+            self._refresh()
             self._summary = self._summary or json.dumps(self._summarise()).encode()
             return self._summary
 
     def figures_at(self, steps: Iterable[int]) -> dict[int, tuple[Row, Row]]:
-        """Each step's metrics and its evaluation. What it lacks is empty."""
+        """Returns each step's metrics and evaluation. Either is empty if the step has none."""
         with self._lock:
-            self._read_on()
+            self._refresh()
             metrics = {row["step"]: row for row in self._run.metrics}
             return {step: (metrics.get(step, {}), self._run.evaluation(step) or {}) for step in steps}
 
     def grading(self, step: int, is_evaluation: bool) -> Grading:
+        """Returns how the run graded the replies of this training step or evaluation."""
         with self._lock:
-            self._read_on()
+            self._refresh()
             if not (history := self._run.history):
                 return Grading({})
             # A resumed run grades all its evaluations by its newest rewards.
@@ -70,8 +75,8 @@ class RunView:
             row = self._run.evaluation(step) if is_evaluation else None
             return Grading(period.rewards, row["main_reward"] if row else None, is_graded)
 
-    def _read_on(self) -> None:
-        if not (news := self._run.read_on()):
+    def _refresh(self) -> None:
+        if not (news := self._run.read_new()):
             return
         self._summary = b""
         self._rewrites += news.is_rewritten
@@ -87,7 +92,8 @@ class RunView:
         self._graded_periods |= {period.first_step for step in graded for period in until(self._run.history, step)[-1:]}
 
     def _summarise(self) -> Row:
-        metrics, evaluations = self._run.metrics, self._evaluations
+        metrics = self._run.metrics
+        evaluations = self._evaluations
         step = metrics[-1]["step"] if metrics else 0
         return {
             "step": step,
@@ -109,7 +115,8 @@ class RunView:
         return False
 
     def _scores_in_words(self, evaluations: list[Row]) -> Row:
-        metric, last = wording.common_metric(evaluations), evaluations[-1]
+        metric = wording.common_metric(evaluations)
+        last = evaluations[-1]
         ends = [row for row in evaluations if row["step"] in (0, last["step"])]
         comparison = self._run.comparison()
         return {
@@ -121,7 +128,7 @@ class RunView:
         }
 
     def _curves(self) -> Row:
-        """In a long run, each point is the mean of several steps."""
+        """Returns the curves. In a long run, each point is the mean of several steps."""
         width = math.ceil(len(self._table) / MAX_POINTS) or 1
         padded = np.pad(self._table, ((0, -len(self._table) % width), (0, 0)), constant_values=np.nan)
         means = np.ma.masked_invalid(padded).reshape(-1, width, len(CURVES)).mean(1).round(6).T.tolist()
@@ -130,18 +137,21 @@ class RunView:
 
 @lru_cache(maxsize=64)
 def view_of(path: Path) -> RunView:
+    """Returns the view of the run in `path`, which all requests share."""
     return RunView(path)
 
 
 class RunFinder:
-    """Runs made from the command line. They are known by a digest, so no request ever holds a path."""
+    """Finds command-line runs under `roots`. A run's id is a digest of its path, so no request ever holds a path."""
 
     def __init__(self, roots: list[Path]) -> None:
-        self._roots, self._lock, self._scanned_at = roots, threading.Lock(), -math.inf
+        self._roots = roots
+        self._lock = threading.Lock()
+        self._scanned_at = -math.inf
         self._runs: dict[str, tuple[str, Path]] = {}
 
     def runs(self) -> dict[str, tuple[str, Path]]:
-        """Each one's name and folder, by id."""
+        """Returns each run's name and folder, by id."""
         with self._lock:
             if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
                 found = ((str(path.relative_to(root.parent)), path) for root in self._roots for path in _walk(root))

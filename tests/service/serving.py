@@ -59,7 +59,7 @@ class Service:
         return self.client.files.create(file=(name, content), purpose="fine-tune").id
 
     def create(self, *overrides, rewards=None, **fields):
-        """A job that needs no step to suit it to the host, since it names a learning rate."""
+        """Returns a new job. It names a learning rate, so the service does not first fit it to the host."""
         fields = {"model": "tiny", "training_file": self.upload(), "method": method(), "seed": 0} | fields
         ours = {"overrides": [*SMALL, "optimizer.lr=1e-3", *overrides], "rewards": rewards}
         return self.jobs.create(**fields, extra_body=ours)

@@ -22,7 +22,7 @@ HEALTHY = {"reward": 0.4, "flat_groups": 0.3, "truncated": 0.1, "entropy": 1.0, 
 
 @contextmanager
 def staged(folder, **models):
-    """It has two sets of devices."""
+    """Yields a Stage whose service has two sets of devices."""
     host = Host(folder, {"tiny": "someone/tiny", **models}, {}, ["0", "1"], None, [])
     with (
         patch.object(Host, "has_gpu", False),
@@ -63,7 +63,7 @@ class Stage:
         return job
 
     def end(self, job, status=0, output=""):
-        """As its keeper would. Returns the job once the queue has settled it."""
+        """Writes what the job's supervisor would at its end. Returns the job once the queue has recorded that."""
         for name, text in {"model.tar": "a model", "log.txt": f"starting\n{output}", "exit": str(status)}.items():
             (self.host.job_folder(job) / name).write_text(text)
         return self.wait_for(job, "succeeded", "failed", "cancelled")
@@ -75,7 +75,7 @@ class Stage:
         return wait_until(lambda: (shown := self.get(job))["status"] in statuses and shown, 10)
 
     def events(self, job, until):
-        """Oldest first, once one of them contains that text."""
+        """Waits for an event that contains the text `until`, and returns all events, oldest first."""
 
         def listed():
             events = self.http.get(f"{JOBS}/{job}/events", params={"limit": 1000}).json()["data"][::-1]

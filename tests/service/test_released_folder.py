@@ -21,7 +21,7 @@ def released(tmp_path_factory):
     with closing(sqlite3.connect(project / "state" / "service.sqlite")) as database, database:
         database.execute("UPDATE objects SET private = replace(private, ?, ?)", [WRITTEN_AT, str(project)])
     with closing(Service(project, project / "model", "--reward", "digits=rewards.py:digits")) as service:
-        yield service.start()
+        yield service.start(fresh=True)
 
 
 def test_everything_is_listed_and_served(released):

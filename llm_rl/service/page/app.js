@@ -1,5 +1,5 @@
 import { charts } from "./charts.js";
-import { api, byId, drawIfChanged, element, say } from "./common.js";
+import { api, byId, drawIfChanged, element, showMessage } from "./common.js";
 import { askForJob } from "./new-job.js";
 import { showRollouts } from "./rollouts.js";
 
@@ -18,19 +18,19 @@ const CONFIRMATIONS = {
   delete: (name) => `Delete ${name}, with its model, checkpoints and logs? This cannot be undone.`,
 };
 
-let newest = 0;
+let latestRefresh = 0; // a slow refresh must not draw over a later one
 let runs = [];
 
-// The address holds the open run and then the overlaid ones, so that a view can be shared.
+// Returns the ids of the open run and then the overlaid ones. They are kept in the URL, so that a view can be shared.
 const chosen = () => location.hash.slice(1).split(",").filter((id) => runs.some((run) => run.id === id));
-const complain = (error) => say(byId("trouble"), error.message);
+const showError = (error) => showMessage(byId("trouble"), error.message);
 
 async function refresh() {
-  const turn = ++newest;
+  const thisRefresh = ++latestRefresh;
   const listed = await api("runs");
-  if (turn !== newest) return;
+  if (thisRefresh !== latestRefresh) return;
   runs = listed.data;
-  drawIfChanged(byId("evaluations"), listed.evaluations, () => listed.evaluations.map(evaluation));
+  drawIfChanged(byId("evaluations"), listed.evaluations, () => listed.evaluations.map(evaluationEntry));
   if (!chosen().length && runs.length) history.replaceState(null, "", `#${runs[0].id}`);
   showList();
   const shown = await Promise.all(
@@ -40,16 +40,16 @@ async function refresh() {
       colour: COLOURS[number % COLOURS.length],
     })),
   );
-  if (turn !== newest) return;
-  say(byId("trouble"), null);
+  if (thisRefresh !== latestRefresh) return;
+  showMessage(byId("trouble"), null);
   byId("welcome").hidden = runs.length > 0;
   byId("run").hidden = !shown.length;
   if (shown.length) showRuns(shown);
 }
 
-// It takes its turn on the devices, so it explains why a job waits.
-function evaluation(id) {
-  const onclick = () => api(`evaluations/${id}/cancel`, { method: "POST" }).then(refresh).catch(complain);
+// Returns the list entry of an unfinished evaluation. It is listed because it uses devices that a job may wait for.
+function evaluationEntry(id) {
+  const onclick = () => api(`evaluations/${id}/cancel`, { method: "POST" }).then(refresh).catch(showError);
   const name = element("a", {}, `evaluation ${id.slice(8, 14)}`);
   return element("div", { className: "entry" }, name, element("button", { onclick }, "Cancel"));
 }
@@ -114,14 +114,15 @@ function notice(problem, advice, tone = "") {
   return element("p", { className: `notice ${tone}` }, element("b", {}, problem), ` ${advice}`);
 }
 
+// Returns the buttons that the run's status allows.
 function actions(run) {
   const job = `fine_tuning/jobs/${run.id}`;
-  const refusal = element("p", { className: "notice bad", role: "alert", hidden: true }); // it must outlast the next poll
+  const refusal = element("p", { className: "notice bad", role: "alert", hidden: true }); // the next poll would clear the page's own notice
   const buttons = (ACTIONS[run.status] ?? []).map((action) => {
     const onclick = () => {
       if (action in CONFIRMATIONS && !confirm(CONFIRMATIONS[action](run.name))) return;
       const request = action === "delete" ? api(job, { method: "DELETE" }) : api(`${job}/${action}`, { method: "POST" });
-      request.then(refresh).catch((error) => say(refusal, error.message));
+      request.then(refresh).catch((error) => showMessage(refusal, error.message));
     };
     return element("button", { onclick }, action[0].toUpperCase() + action.slice(1));
   });
@@ -136,12 +137,12 @@ async function showRecipe() {
 }
 
 async function poll() {
-  if (!document.hidden || !newest) await refresh().catch(complain);
+  if (!document.hidden || !latestRefresh) await refresh().catch(showError);
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
-window.onhashchange = () => refresh().then(showRecipe).catch(complain);
+window.onhashchange = () => refresh().then(showRecipe).catch(showError);
 byId("search").oninput = showList;
 byId("recipe").ontoggle = showRecipe;
-byId("new-job").onclick = () => askForJob((job) => (location.hash = job.id)).catch(complain);
+byId("new-job").onclick = () => askForJob((job) => (location.hash = job.id)).catch(showError);
 poll();

@@ -4,6 +4,7 @@ const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [280, 140, 42, 268, 10, 120];
 const PHASES = [["sample_seconds", "sample", ""], ["update_seconds", "update", "5 3"], ["sync_seconds", "sync", "1 3"]];
 
 const curve = (key) => (run) => [{ points: run.curves.step.map((step, index) => [step, run.curves[key][index]]) }];
+// Each chart is [title, series of a run, number format, tooltip, text if empty, note].
 const chartsOf = (runs) => [
   ["Reward", curve("reward")],
   scoreChart(runs),
@@ -15,7 +16,7 @@ const chartsOf = (runs) => [
   ["Seconds", phases, figure, "Solid: sampling and grading. Dashed: the update. Dotted: sending weights."],
 ];
 
-// Scores of another metric or main reward do not share an axis with those of the first run that has any.
+// Draws only the runs with the same metric and main reward as the first scored run, because they share one axis.
 function scoreChart(runs) {
   const scored = runs.filter((run) => run.scores);
   const { title = "Held-out score", metric, main_reward: reward } = scored[0]?.scores ?? {};
@@ -30,7 +31,7 @@ function phases(run) {
   return PHASES.map(([key, label, dashes]) => ({ ...curve(key)(run)[0], label, dashes }));
 }
 
-// Each run is a summary with a colour. The first is the one whose figures a chart's heading gives.
+// Returns one card for each chart. Each run is a summary with a colour. A card's heading shows the first run's figures.
 export function charts(runs) {
   return chartsOf(runs).map(([title, seriesOf, format = figure, hint = "", ifEmpty, note]) => {
     const series = runs
@@ -55,6 +56,7 @@ function shape(tag, attributes, ...children) {
 const canvas = (...children) => shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" }, ...children);
 const blank = (text) => canvas(shape("text", { x: WIDTH / 2, y: HEIGHT / 2, "text-anchor": "middle" }, text));
 
+// Returns round axis values that span low to high, at least `smallest` apart.
 function ticks(low, high, smallest) {
   const rough = (high - low || 1) / 4;
   const unit = 10 ** Math.floor(Math.log10(rough));
@@ -63,6 +65,7 @@ function ticks(low, high, smallest) {
   return Array.from({ length: Math.max(last - first, 1) + 1 }, (_, index) => (first + index) * gap);
 }
 
+// Returns the SVG plot. A point is [step, value], or [step, value, low, high] if it has an interval.
 function draw(series, format, readout) {
   const points = series.flatMap((each) => each.points);
   const values = points.flatMap((point) => point.slice(1));
@@ -93,7 +96,7 @@ function draw(series, format, readout) {
   }
 
   const isPhased = series.some((each) => each.label);
-  function read(step, isPointing) {
+  function showValuesAt(step, isPointing) {
     const nearest = ({ points }) => points.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
     const shown = series.filter((each) => each.isMain || (isPointing && !isPhased));
     const figures = shown.map((each) => {
@@ -109,8 +112,8 @@ function draw(series, format, readout) {
   }
   plot.onpointermove = (event) => {
     const box = plot.getBoundingClientRect();
-    read(((((event.clientX - box.left) * WIDTH) / box.width - LEFT) * lastStep) / (RIGHT - LEFT), true);
+    showValuesAt(((((event.clientX - box.left) * WIDTH) / box.width - LEFT) * lastStep) / (RIGHT - LEFT), true);
   };
-  (plot.onpointerleave = () => read(lastStep, false))();
+  (plot.onpointerleave = () => showValuesAt(lastStep, false))();
   return plot;
 }

@@ -1,12 +1,13 @@
 export const byId = (id) => document.getElementById(id);
 
-// Children are nodes or text, never markup, so a reply that contains HTML is shown as it was written.
+// Returns a new element. Children are nodes or text, never markup, so HTML in a reply is shown as written.
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children.filter((child) => child || child === 0));
   return node;
 }
 
+// Calls /v1/PATH and returns its JSON or text. On failure, it throws an Error with the service's message.
 export async function api(path, { method = "GET", body } = {}) {
   const headers = { "x-llm-rl-page": "1" };
   if (body && !(body instanceof FormData)) {
@@ -23,12 +24,13 @@ export async function api(path, { method = "GET", body } = {}) {
   return content;
 }
 
-export function say(node, message) {
+// Puts the message in the node, or hides the node if there is none.
+export function showMessage(node, message) {
   node.textContent = message ?? "";
   node.hidden = !message;
 }
 
-// Drawing the same thing again would lose the reader's selection, focus and clicks.
+// Redraws a node only when its inputs change, because a redraw loses the reader's selection, focus and clicks.
 const drawn = new WeakMap();
 export function drawIfChanged(node, inputs, draw) {
   const key = JSON.stringify(inputs);

@@ -1,6 +1,6 @@
-import { api, byId, say } from "./common.js";
+import { api, byId, showMessage } from "./common.js";
 
-const [dialog, form, trouble] = ["dialog", "job", "job-trouble"].map(byId);
+const [dialog, form, errorBox] = ["dialog", "job", "job-trouble"].map(byId);
 const fields = form.elements;
 const UPLOAD = "upload";
 const FILES = ["training_file", "validation_file"];
@@ -24,6 +24,7 @@ function showUploads() {
   }
 }
 
+// Returns the id of the file chosen in this field, after uploading it if it is new.
 async function fileId(name) {
   const select = fields[name];
   if (select.value === UPLOAD) {
@@ -37,6 +38,7 @@ async function fileId(name) {
   return select.value || null;
 }
 
+// Opens the New job dialog. It calls onStarted with the job once the service has accepted it.
 export async function askForJob(onStarted) {
   const [offers, files] = await Promise.all([api("offers"), api("files")]);
   const uploads = files.data.filter((file) => file.purpose !== "fine-tune-results").map((file) => [file.filename, file.id]);
@@ -47,7 +49,7 @@ export async function askForJob(onStarted) {
   fill(fields.reward, [...rewards.map(([label, reward]) => [label, JSON.stringify(reward)]), ["The recipe's own", ""]]);
   fill(fields.recipe, [["Suited to this machine", ""], ...offers.recipes.map((name) => [`The recipe ${name}`, name])]);
   showUploads();
-  say(trouble, null);
+  showMessage(errorBox, null);
   dialog.showModal();
   form.onsubmit = async (event) => {
     event.preventDefault();
@@ -65,7 +67,7 @@ export async function askForJob(onStarted) {
       onStarted(await api("fine_tuning/jobs", { method: "POST", body }));
       dialog.close();
     } catch (error) {
-      say(trouble, error.message);
+      showMessage(errorBox, error.message);
     }
     fields.start.disabled = false;
   };

@@ -1,9 +1,10 @@
-import { api, byId, element, figure, say } from "./common.js";
+import { api, byId, element, figure, showMessage } from "./common.js";
 
 const [kind, step, slider, follow, outcome, groups] = ["kind", "step", "step-slider", "follow", "outcome", "groups"].map(byId);
 let run = null;
-let shown = null;
+let shown = null; // the API path of the groups on display
 
+// Shows the replies of the chosen step, given the run's summary.
 export function showRollouts(summary) {
   if (summary.id !== run?.id) follow.checked = true;
   if (summary.rewrites !== run?.rewrites) shown = null; // a resumed run may have other replies at the same step
@@ -46,13 +47,13 @@ async function load(path, offset) {
 const note = (text) => element("p", { className: "dim" }, text);
 
 function showNone(reason) {
-  say(byId("grading"), null);
+  showMessage(byId("grading"), null);
   groups.replaceChildren(note(reason));
 }
 
 function showGrading({ main_reward: name, is_pass_or_fail: isPassOrFail }) {
   const meaning = isPassOrFail ? "Green replies pass it, and red ones do not." : "It is graded, so no reply is right or wrong.";
-  say(byId("grading"), `Main reward: ${name}. ${meaning}`);
+  showMessage(byId("grading"), `Main reward: ${name}. ${meaning}`);
   for (const option of outcome.options) option.disabled = !isPassOrFail && ["right", "wrong"].includes(option.value);
 }
 
@@ -70,7 +71,7 @@ function group({ prompt, answer, replies, passed }, page) {
   );
   const details = element("details", { className: "group" }, summary);
   summary.onclick = () => {
-    follow.checked = false; // the next step would take the group away from its reader
+    follow.checked = false; // or the next step would replace the group while it is being read
     if (details.children.length > 1) return;
     const text = turns.map((turn) => (turn.role ? `${turn.role}: ${turn.content}` : turn.content)).join("\n\n");
     const cards = replies.map((row, index) => reply(row, tones[index]));
