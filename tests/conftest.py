@@ -1,14 +1,31 @@
-"""Which tests are skipped. The shared fixtures are in fixtures.py."""
+"""Which tests are skipped, and in what order they run. The shared fixtures are in fixtures.py."""
 
 import importlib.util
 
 import pytest
 
 EXTRAS = ("vllm", "deepspeed", "trl")
+# These files take longest. They start first, so that no worker is left alone with one at the end.
+LONGEST_FIRST = (
+    "tests/distributed/test_ranks.py",
+    "tests/learner/test_zero.py",
+    "tests/sampling/",
+    "tests/service/",
+    "tests/training/",
+    "tests/learner/",
+    "tests/evaluation/",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure, unless it needs a GPU")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return next(place for place, start in enumerate((*LONGEST_FIRST, "")) if item.nodeid.startswith(start))
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):

@@ -57,11 +57,13 @@ def kill_tree(process):
 
 
 def wait_until(condition, seconds=180, process=None):
-    deadline = time.monotonic() + seconds
+    """Returns the first true value of `condition()`. It fails after `seconds`, or once `process` has ended."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
+        waited = time.monotonic() - start
+        assert waited < seconds, "timed out"
         assert process is None or process.poll() is None, "the process has ended"
-        time.sleep(0.01)
+        time.sleep(min(0.01 + waited / 20, 0.25))  # asking often would take the CPU from what is awaited
     return result
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests import forking
 
+_HAS_GPU = bool(shutil.which("nvidia-smi"))
 _SHARED_IMPORTS = ("tests.tiny", "llm_rl.training.starting", "transformers.models.llama.modeling_llama")
 
 
@@ -20,10 +21,10 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # before pytest captures output and warnings, which forks would inherit
 def pytest_load_initial_conftests(early_config):
     options = early_config.known_args_namespace
-    only_hands_out_tests = getattr(options, "numprocesses", None) and "PYTEST_XDIST_WORKER" not in os.environ
+    has_workers = getattr(options, "numprocesses", None) and not options.usepdb
+    only_hands_out_tests = has_workers and "PYTEST_XDIST_WORKER" not in os.environ
     if not (only_hands_out_tests or options.help or options.version):
-        has_gpu = bool(shutil.which("nvidia-smi"))
-        if not has_gpu:
+        if not _HAS_GPU:
             # Even in eager mode, vLLM compiles three small functions of its own, which takes a minute on a CPU.
             os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
         # Imports make a million objects that live for ever. Collecting garbage among them is only a loss of time.
@@ -32,10 +33,15 @@ def pytest_load_initial_conftests(early_config):
             importlib.import_module(name)
         gc.freeze()
         gc.enable()
-        if sys.platform == "linux" and not (has_gpu or options.no_forks):  # CUDA does not survive a fork
+        if sys.platform == "linux" and not (_HAS_GPU or options.no_forks):  # CUDA does not survive a fork
             forking.start_server()
         early_config.pluginmanager.import_plugin("tests.fixtures")
     return (yield)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return 1 if _HAS_GPU else None  # a test may need all of the GPU's memory
 
 
 def pytest_collection_finish():

@@ -54,7 +54,7 @@ def test_twenty_kills_change_nothing_even_with_one_checkpoint_kept(recipe, tmp_p
             wait_until(lambda: saved_steps(recipe) != before)  # noqa: B023
         if kill % 3 == 1:
             while process.poll() is None and not any(run.glob("checkpoints/.*.partial")):
-                pass
+                time.sleep(0.001)
         else:
             time.sleep(rng.uniform(0, 2 * step_seconds))
         process.kill()
