@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import TrainerState, set_seed
 
 from llm_rl.distributed.ranks import Ranks
-from llm_rl.errors import InputError, TrainingError, briefly, is_out_of_memory
+from llm_rl.errors import InputError
 from llm_rl.evaluation.comparisons import compare
 from llm_rl.evaluation.eval_requests import evaluation_requests, evaluation_result
 from llm_rl.evaluation.journal import Journal, weights_stamp
@@ -21,6 +21,7 @@ from llm_rl.evaluation.report import Evaluation
 from llm_rl.evaluation.scores import Scores
 from llm_rl.evaluation.target_sampler import TargetSampler
 from llm_rl.evaluation.targets import Target, find_targets
+from llm_rl.planning.out_of_memory import explaining_out_of_memory
 from llm_rl.planning.run_plan import RunPlan
 from llm_rl.policy.description import ModelDescription
 from llm_rl.records import Row, ScoredGroup
@@ -118,13 +119,9 @@ def _sample_and_score(
         set_seed(batch[0].seed % 2**32)  # for rewards that use random numbers
         return ranks.divided(lambda share: plan.grader.score(share, state), groups)
 
-    try:
+    with explaining_out_of_memory("evaluation", sampler.recipe):
         for start in range(0, len(requests), sampler.batch_size):
             yield from score_batch(start)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise TrainingError(f"{briefly(error)}\nGive the sampler less with --set sampling.memory_share=0.2.") from None
 
 
 def _result(

@@ -38,7 +38,7 @@ class TargetSampler:
             # A run's own share is smaller, because it had to leave room for training.
             sampling["memory_share"] = _GPU_MEMORY_SHARE[self.backend]
         model = recipe.model.model_copy(update={"dtype": self.dtype})
-        self._recipe = recipe.model_copy(
+        self.recipe = recipe.model_copy(
             update={"model": model, "sampling": recipe.sampling.model_copy(update=sampling)}
         )
         self._ranks = ranks
@@ -66,8 +66,8 @@ class TargetSampler:
         decodes = self.backend == "embedded" and self._sampler is None
         place = Ranks(self._ranks.device if decodes else torch.device("cpu"))
         with torch.no_grad():  # so that the start-up check skips its backward pass
-            policy = load_policy(model, self._recipe, place)
+            policy = load_policy(model, self.recipe, place)
         if self._sampler is None:
-            self._sampler = start_sampler(self.backend, policy, self._recipe, self._ranks, self._longest)
+            self._sampler = start_sampler(self.backend, policy, self.recipe, self._ranks, self._longest)
         self._sampler.load_weights(policy.weights(self._sampler.takes_merged), 0)
         self._loaded = model
