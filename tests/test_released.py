@@ -64,6 +64,7 @@ def test_it_resumes_with_its_optimizer_its_coefficient_and_its_logs(project, nam
     assert json.loads((run / "run.json").read_text())["format"] == formats.FORMAT_VERSION
 
 
+@pytest.mark.slow
 def test_it_is_evaluated_and_exported_from_elsewhere(project, name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     run = project / "runs" / name

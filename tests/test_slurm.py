@@ -12,7 +12,7 @@ import pytest
 
 from tests.launching import ROOT, has_ended, read_lines, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")]
 
 # One program under several names. Files in its working directory record the calls, and tell it what to do.
 STAND_IN = """

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-vllm]
+        target: [lint, test, test-slow, test-vllm]
     steps:
       - uses: actions/checkout@v7
         with:

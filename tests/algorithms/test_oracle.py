@@ -118,6 +118,7 @@ def test_the_expected_gradient_of_a_penalty_holds_the_occupancy_fixed(folder, kl
 
 
 @pytest.mark.parametrize("method", [*tiny.FIRST_ORDER, "loss: {type: trpo, target: 0.03}", "advantage: {type: gae}"])
+@pytest.mark.slow
 def test_every_method_gets_close_to_the_optimum(folder, method):
     epochs = 1 if "trpo" in method else 2
     learner = tiny.learner_for(folder, SHORT, f"algorithm={{{method}, kl: {{coef: 0}}, epochs: {epochs}}}")

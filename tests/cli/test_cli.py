@@ -80,6 +80,7 @@ def test_the_command_and_the_rewards_start_without_torch(code):
     subprocess.run([sys.executable, "-c", f"{code}; import sys; assert 'torch' not in sys.modules"], check=True)
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_a_shipped_recipe_outside_the_checkout(llama, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

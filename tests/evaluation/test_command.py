@@ -241,6 +241,7 @@ def test_benchmarks_have_names(monkeypatch, name, expected):
     assert sources.open_table(Source(name=name), "--data", "test")[0]["asked"] == expected
 
 
+@pytest.mark.slow
 def test_the_export_gives_the_trainers_logits_in_a_fresh_process(run, tmp_path, capfd):
     assert main(["export", str(run.run_dir), str(tmp_path / "model")]) == 0
     load = (

@@ -30,6 +30,7 @@ def coverage(accuracy, problems, shape, trials):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.slow
 def test_intervals_cover_the_truth_at_500_problems(shape):
     assert all(0.93 <= coverage(accuracy, 500, shape, 2000) <= 0.97 for accuracy in (0.1, 0.3, 0.5, 0.7, 0.9))
 
@@ -56,6 +57,7 @@ def test_an_interval_holds_its_estimate_and_is_never_empty(rates):
 
 @pytest.mark.parametrize("shape", [(1, 1), (16, 2)], ids=str)
 @pytest.mark.parametrize(("problems", "copies"), [(30, 2), (500, 2), (200, 12)])
+@pytest.mark.slow
 def test_copies_of_one_model_are_seldom_called_different(shape, problems, copies):
     trials = simulate(np.random.default_rng(0), 0.4, problems, *shape, 1000, copies)
     verdicts = (compare({str(n): scores_of(rates) for n, rates in enumerate(t.tolist())})[0] for t in trials)
@@ -112,6 +114,7 @@ def is_called(differences, confidence=0.95):
 
 @pytest.mark.parametrize("samples", [1, 4])
 @pytest.mark.parametrize("shape", GRADED)
+@pytest.mark.slow
 def test_graded_intervals_cover_the_truth_at_500_problems(shape, samples):
     assert 0.93 <= graded_coverage(shape, 500, samples, 1500) <= 0.97
 

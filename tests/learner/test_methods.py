@@ -65,6 +65,7 @@ def test_trpo_takes_the_dense_natural_gradient_step(model_folder, monkeypatch, b
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe", "gpt_neox"])
 @pytest.mark.parametrize(("lora", "limit"), [("null", 0.01), ("{rank: 2}", 0.001), ("{rank: 2}", 0.3)])
+@pytest.mark.slow
 def test_trpo_gains_and_keeps_to_its_limit(model_folder, architecture, lora, limit):
     settings = f"algorithm.loss={{type: trpo, target: {limit}}}", f"model.lora={lora}"
     learner = tiny.learner_for(model_folder(architecture), *settings)
@@ -141,6 +142,7 @@ def test_adaptive_kl_measures_the_movement_after_its_last_step_and_uses_the_new_
     assert moved[0] > 3 * moved[1] > 0
 
 
+@pytest.mark.slow
 def test_a_steered_coefficient_holds_the_kl_near_its_target(recipe):
     settings = [
         "run={steps: 40, eval_every: 0, save_every: 0}",
@@ -157,6 +159,7 @@ def test_a_steered_coefficient_holds_the_kl_near_its_target(recipe):
     "method",
     [*(f"{m}, minibatches: 2" for m in (*tiny.FIRST_ORDER, "advantage: {type: gae}")), "loss: {type: trpo}"],
 )
+@pytest.mark.slow
 def test_every_method_resumes_exactly(recipe, method):
     settings = [f"algorithm={{{method}, kl: {{target: 0.001}}, entropy_bonus: 0.01}}", "run.eval_every=0"]
     whole = llm_rl.train(recipe, [*settings, "run.steps=4", f"run.dir={recipe.run.dir}-whole"])

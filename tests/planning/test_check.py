@@ -152,6 +152,7 @@ def test_on_40_gib_dapo_fits_and_is_told_how_to_get_more_cache(check_dapo):
     assert re.search(r"sampling.memory_share=null +[\d.]+ GiB, fits", err)
 
 
+@pytest.mark.slow
 def test_every_change_that_is_said_to_fit_does_so_from_any_folder(check_dapo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     changes = re.findall(r"\n  (.+?) +[\d.]+ GiB, fits", check_dapo(24)[2])

@@ -82,6 +82,7 @@ def changed_copy(source, folder, file, change):
         ("llama4", ["q_proj"]),
     ],
 )
+@pytest.mark.slow
 def test_an_adapter_of_a_multimodal_model_comes_in_and_goes_out_whole(model_folder, tmp_path, architecture, targets):
     base, theirs, ours = model_folder(architecture), tmp_path / "theirs", tmp_path / "ours"
     expected = peft_adapter(named_class(base), theirs, target_modules=targets)

@@ -24,6 +24,7 @@ from tests.forking import forked
 from tests.launching import ROOT, read_lines
 from tests.run_folders import metrics, saved_steps
 
+pytestmark = pytest.mark.slow
 LONG = ["run.steps=60", "run.eval_every=0", "run.save_every=0", "sampling.prompts_per_step=2"]
 
 

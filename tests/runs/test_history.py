@@ -14,6 +14,8 @@ from tests import tiny
 from tests.launching import read_lines
 from tests.run_folders import contents, masters, repeatable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from tests import tiny
 from tests.launching import read_lines, wait_until
 from tests.service.serving import ENDLESS, SMALL, Service, method
 
+pytestmark = pytest.mark.slow
 STRAYING = """
 import subprocess
 subprocess.run("setsid sleep 600 &", shell=True)

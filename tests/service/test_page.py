@@ -32,6 +32,7 @@ def page(service):
         assert faults == []
 
 
+@pytest.mark.slow
 def test_a_job_is_started_watched_overlaid_and_cancelled(service, page):
     write_run(service.folder / "runs" / "earlier", steps=5, replies=8, text=HTML)
     page.get_by_role("button", name="New job").click()
@@ -77,6 +78,7 @@ def test_a_job_is_started_watched_overlaid_and_cancelled(service, page):
     page.get_by_text("No group of this step").wait_for()
 
 
+@pytest.mark.slow
 def test_a_graded_run_has_a_verdict_and_no_right_or_wrong(service, page):
     begin(run := RunFolder(service.folder / "runs" / "graded"))
     run.append("metrics", {"step": 1, "pass_rate": None} | HEALTHY)

@@ -65,6 +65,7 @@ def test_a_job_that_another_was_built_on_is_kept(released):
     assert built.id in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_paused_job_succeeds_and_the_finished_one_is_evaluated(released):
     paused, _, first = released.jobs.list()
     (earlier,) = released.http.get(EVALUATIONS).json()["data"]

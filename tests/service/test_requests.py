@@ -216,6 +216,7 @@ def test_the_queue_has_a_limit(service):
         service.jobs.cancel(job.id)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(service, tmp_path):
     pytest.importorskip("schemathesis")
     service.upload()

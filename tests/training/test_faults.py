@@ -27,6 +27,7 @@ from tests.forking import forked
 from tests.launching import wait_until
 from tests.run_folders import contents, masters, metrics, repeatable, saved_steps
 
+pytestmark = pytest.mark.slow
 BACKENDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
 
 

@@ -90,6 +90,7 @@ def test_the_run_folder_holds_what_the_docs_say(recipe):
 @TUNINGS
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_an_interrupted_run_ends_like_an_unbroken_one(recipe, tmp_path, backend, dtype, lora):
     settings = [f"model.lora={lora}", f"model.dtype={dtype}", f"sampling.backend={backend}"]
     unbroken = llm_rl.train(recipe, [*settings, f"run.dir={tmp_path / 'unbroken'}"])

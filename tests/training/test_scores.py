@@ -16,6 +16,7 @@ from reward_models import MathReward, math_reward
 from tests import tiny
 from tests.launching import read_lines
 
+pytestmark = pytest.mark.slow
 ROWS = [{"prompt": f"item {number}", "number": number} for number in range(100)]
 
 
