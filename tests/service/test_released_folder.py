@@ -21,7 +21,7 @@ def released(tmp_path_factory):
     with closing(sqlite3.connect(project / "state" / "service.sqlite")) as database, database:
         database.execute("UPDATE objects SET private = replace(private, ?, ?)", [WRITTEN_AT, str(project)])
     with closing(Service(project, project / "model", "--reward", "digits=rewards.py:digits")) as service:
-        yield service.start()
+        yield service.start(fresh=True)
 
 
 def test_everything_is_listed_and_served(released):
@@ -65,6 +65,7 @@ def test_a_job_that_another_was_built_on_is_kept(released):
     assert built.id in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_paused_job_succeeds_and_the_finished_one_is_evaluated(released):
     paused, _, first = released.jobs.list()
     (earlier,) = released.http.get(EVALUATIONS).json()["data"]
