@@ -54,9 +54,9 @@ class Episode:
     """
 
     token_ids: list[int]
-    """As sampled, with the end token if there was one. They are never decoded and encoded again."""
+    """The tokens as sampled, with the end token if there was one. They are never decoded and encoded again."""
     logprobs: list[float]
-    """One for each token that the policy drew: the sampler's own, at the sampling temperature."""
+    """The sampler's log-probability of each token that the policy drew, at the sampling temperature."""
     stop_reason: StopReason
     mask: list[bool] | None = None
     """Whether the policy drew each token. It must have drawn at least one. None means that it drew them all."""
@@ -154,7 +154,7 @@ class Rollout:
     prompt_ids: tuple[int, ...]
     episode: Episode
     advantages: list[float]
-    """One for each token that the policy drew."""
+    """The advantage of each token that the policy drew."""
     reward: float | None = None
     """The episode's reward. Only a critic reads it."""
 

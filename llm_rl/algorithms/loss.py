@@ -33,7 +33,7 @@ class LossInputs:
     sampler_logprobs: Tensor
     """[tokens]: as the sampler reported them when it drew the tokens."""
     advantages: Tensor
-    """[tokens]."""
+    """[tokens]: the advantage of each token."""
     weights: Tensor
     """[tokens]: each token's share of the global mini-batch. The losses of all micro-batches simply add up."""
     lengths: Tensor

@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> Iterable[str]:
     """Yields the report, line by line."""
     from llm_rl.config.recipe_files import load_recipe
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)  # first, so that a typo need not wait for torch
+    recipe = load_recipe(arguments.recipe, arguments.overrides)  # before torch loads, to report a typo at once
 
     from llm_rl.planning.check_report import check_recipe
     from llm_rl.rewards.building import reward_errors_as_input

@@ -37,7 +37,10 @@ _SHUTDOWN_SECONDS = 30
 
 
 def run() -> NoReturn:
-    """The entry point. It forces the exit after a while, or Python would wait for a thread that a reward left hung."""
+    """Runs the program and exits. This is the entry point.
+
+    It forces the exit after a while, because Python would otherwise wait for any thread that a reward left hanging.
+    """
     status = main()
     sys.stderr.flush()
     deadline = threading.Timer(_SHUTDOWN_SECONDS, os._exit, [status])

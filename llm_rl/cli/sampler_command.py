@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> NoReturn:
     """Replaces this process with the server."""
     from llm_rl.config.recipe_files import load_recipe
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)  # first, so that a typo need not wait for torch
+    recipe = load_recipe(arguments.recipe, arguments.overrides)  # before torch loads, to report a typo at once
 
     from llm_rl.planning.resuming import Past
     from llm_rl.runs.folder import RunFolder

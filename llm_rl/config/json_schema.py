@@ -13,7 +13,7 @@ class _ForEditors(GenerateJsonSchema):
         return False  # a title would only repeat the key
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
-        """A reward or a loss must name its `type`, although each class has a default for it."""
+        """Makes `type` required for a reward or a loss, although each class has a default for it."""
         return {"type": "object", "required": ["type"], "oneOf": super().tagged_union_schema(schema)["oneOf"]}
 
 

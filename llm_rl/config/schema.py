@@ -281,7 +281,10 @@ class SamplingConfig(Section):
 class _Loss(Section):
     @property
     def band(self) -> tuple[float, float]:
-        """The lowest and highest probability ratio that is not clipped. Without an epsilon, only metrics use it."""
+        """The lowest and highest probability ratio that is not clipped.
+
+        A loss that has no `epsilon` gets 0.8 to 1.2, which only the metrics use.
+        """
         epsilon = getattr(self, "epsilon", 0.2)
         return 1 - epsilon, 1 + (getattr(self, "epsilon_high", None) or epsilon)
 
@@ -414,7 +417,7 @@ class AlgorithmConfig(Section):
     """How the tokens' losses are averaged. `token` weights all tokens equally, and `completion` all replies.
     `constant` divides each reply's sum by `sampling.max_new_tokens`. See docs/algorithms.md#aggregation."""
     epochs: Count = 1
-    """How many passes to make over each step's batch."""
+    """How many times to go through each step's batch."""
     minibatches: Count = 1
     """How many optimizer steps to take in each epoch."""
     mask_truncated: bool = False

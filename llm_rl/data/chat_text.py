@@ -74,7 +74,10 @@ class ChatText:
         return bool(ending) and as_messages(prompt.content)[-1]["content"].rstrip().endswith(ending)
 
     def _before_prefill(self, messages: Messages, tools: list[Row] | None, prefill: str) -> str:
-        """The template gets a placeholder for the prefill, since some trim a message or remove its reasoning."""
+        """Returns the text up to where the prefill starts.
+
+        The template gets a placeholder for the prefill, because some templates trim a message or remove its reasoning.
+        """
         text = self._apply([*messages, {"role": "assistant", "content": _PROBE}], tools, add_generation_prompt=False)
         if _PROBE not in text:
             raise ValueError("it does not write a last assistant message, so the model cannot continue one")
@@ -97,7 +100,7 @@ class ChatText:
 
     @cached_property
     def _ending(self) -> str:
-        """What the template writes after the last question. It is "" if it has no special token to know it by."""
+        """What the template writes after the last question, or "" if that has no special token to recognise it by."""
         ending = self._probe([{"role": "user", "content": _PROBE}]).partition(_PROBE)[2].strip()
         return ending if any(token.content in ending for token in self._tokenizer.added_tokens_decoder.values()) else ""
 

@@ -130,7 +130,7 @@ def plain_text(value: Any) -> str:
 
 
 def _words(value: Any) -> str | None:
-    """Like `plain_text`, but None for a number: under a name such as `paragraph`, that is only a reference."""
+    """Like `plain_text`, but returns None for a number. In a column such as `paragraph`, a number is only an index."""
     return None if isinstance(value, int | float) else plain_text(value)
 
 

@@ -196,6 +196,9 @@ def _squeezed(text: str) -> str:
 
 
 def _starts_with(shown: str, option: str) -> bool:
-    """Compares whole words and numbers, so that 1 is not found in 21. Allows LaTeX around it and a unit after it."""
+    """Whether `shown` starts with `option`, going by whole words and numbers, so that 1 is not found in 21.
+
+    It allows LaTeX around the option, and a unit after it.
+    """
     words, own = (re.findall(r"\d+|[^\W\d]+", re.sub(r"\\[a-zA-Z]+", " ", text)) for text in (shown, option))
     return _squeezed(option) in _squeezed(shown) and words[: len(own)] == own

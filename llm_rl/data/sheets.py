@@ -29,7 +29,10 @@ _ERROR_VALUE = re.compile(r"#(?:REF!|NAME\?|VALUE!|DIV/0!|N/A|NULL!|NUM!|SPILL!|
 
 
 def header_rank(cells: Sequence[Any], expected: Collection[str]) -> tuple[int, int]:
-    """Returns how many `expected` names, and how many names in all, a row has. The highest-ranking is the header."""
+    """Returns how many `expected` names a row has, and how many names in all.
+
+    The row with the highest such pair is the header.
+    """
     texts = [str(cell) for cell in cells]
     if any(len(text) >= _LONGEST_NAME or text.strip()[:1].isdigit() for text in texts):
         known = {canonical(text) for text in texts} & set(expected)

@@ -1,7 +1,8 @@
 """Opening a data source as a table of rows.
 
-A new text format needs only an entry in `_TEXT_READERS`, and its suffix in `_KINDS`. A binary format or a built-in
-generator gets a branch in `open_table`, as .xlsx and arithmetic have.
+A new text format gets an entry in `_TEXT_READERS`, and its suffix in `_KINDS`. A binary format or a built-in generator
+gets a branch in `open_table`, as .xlsx and arithmetic have. The service lists the suffixes that it accepts separately:
+see docs/development.md.
 """
 
 import gzip
@@ -22,7 +23,7 @@ from llm_rl.data.xlsx_files import xlsx_rows
 from llm_rl.errors import InputError, briefly
 from llm_rl.records import Row
 
-# By suffix. Each takes the open file, its name for messages, and likely column names. It returns the rows.
+# The reader for each suffix. It takes the open file, its name for messages and likely column names, and returns rows.
 _TEXT_READERS: dict[str, Callable[[TextIO, str, Collection[str]], list[Row]]] = {
     ".jsonl": lambda file, name, _: json_lines_rows(file, name),
     ".ndjson": lambda file, name, _: json_lines_rows(file, name),
@@ -120,7 +121,10 @@ def benchmark_named(name: str) -> Source | None:
 
 
 def _text_rows(path: Path, suffix: str, expected: Collection[str]) -> list[Row]:
-    """Does not use `datasets`, whose type inference fails on answers of mixed types and turns 025 into 25."""
+    """Returns the rows of a text file, which may be gzipped.
+
+    It does not use `datasets`, whose type inference fails on answers of mixed types and turns 025 into 25.
+    """
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:

@@ -65,7 +65,10 @@ def _sheets(path: Path, chosen: str | None) -> dict[str, Lines]:
 
 
 def _lines(sheet: Any) -> Lines:
-    """Formulas give their saved values. Dates and times stay Python objects, so they are never taken for answers."""
+    """Returns the sheet's rows that are not blank, with their numbers.
+
+    Formulas give their saved values. Dates and times stay Python objects, so they are never taken for answers.
+    """
     from python_calamine import CellError
 
     top, left = sheet.start or (0, 0)

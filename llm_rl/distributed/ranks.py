@@ -121,7 +121,10 @@ class Ranks:
         return outcomes
 
     def on_main[T](self, action: Callable[[], T], *streams: Iterator[Any]) -> T:
-        """Like `on_each`, but only the main rank runs `action`, and all get its result. Collective too."""
+        """Like `on_each`, but only the main rank runs `action`, and all ranks get its result.
+
+        Collective: call it on all ranks.
+        """
         idle: Any = lambda: None  # noqa: E731
         return self.on_each(action if self.is_main else idle, *streams)[0]
 

@@ -59,7 +59,7 @@ class _Watchdog:
         self._deadlines = {other: first_deadline for other in range(size) if other != rank}
         self._threads = [threading.Thread(target=target, daemon=True) for target in (self._judge, self._exchange)]
         self._threads[0].start()
-        import torch.distributed  # only now: it takes seconds, and the launcher may die meanwhile
+        import torch.distributed  # the import takes seconds, so `_judge` must already watch the launcher
 
         self._open_store = torch.distributed.TCPStore
         self._threads[1].start()

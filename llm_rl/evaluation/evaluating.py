@@ -44,7 +44,7 @@ class _Family:
 
     models: dict[Target, ModelDescription]
     plans: dict[str, RunPlan]
-    """By the name of the data source."""
+    """The plan for each data source, by the source's name."""
     sampler: TargetSampler
 
 

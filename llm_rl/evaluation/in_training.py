@@ -140,7 +140,7 @@ def _logged_groups(plan: RunPlan, folder: RunFolder, step: int) -> list[Group]:
 
 
 def _stop_reason(reply: Row) -> StopReason:
-    """Logs from before stop strings existed have no `stop_reason`."""
+    """Returns why a logged reply ended. Logs from before stop strings existed have no `stop_reason`."""
     return reply.get("stop_reason", "length" if reply["truncated"] else "end_token")
 
 

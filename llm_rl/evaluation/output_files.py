@@ -1,4 +1,4 @@
-"""The JSON report and the plot of an evaluation. Neither ever overwrites a file that is not an earlier one."""
+"""Writes an evaluation's JSON report and plot. A file is overwritten only if it is empty or an evaluation wrote it."""
 
 import json
 import re

@@ -89,7 +89,10 @@ def plan_evaluation(target: Target, setup: EvaluationSetup, trained: Collection[
 
 
 def _check_held_out_data_is_unchanged(run: RunFolder, plan: RunPlan) -> None:
-    """Warns if it has changed. With `data.holdout` it refuses, because the split would now fall elsewhere."""
+    """Warns if the held-out data has changed since training.
+
+    With `data.holdout` it refuses to go on, because the split would now fall elsewhere.
+    """
     key = "the held-out data"
     if plan.period(0, 0).digests[key] == run.history()[-1].digests[key]:
         return
@@ -135,7 +138,10 @@ def _recipe_for(target: Target, setup: EvaluationSetup) -> Recipe:
 
 
 def _was_trained_on(period: Period, rewards: list[Reward]) -> bool:
-    """Compares code as well as names, since a reward passed from Python may have a built-in one's name."""
+    """Returns whether the run was trained on these rewards.
+
+    It compares code as well as names, since a reward passed from Python may have a built-in one's name.
+    """
     built_in = {code_key(reward.name): digest_of(reward.function) for reward in rewards if reward.is_built_in}
     return list(period.rewards) == [reward.name for reward in rewards] and not differences(period.digests, built_in)
 

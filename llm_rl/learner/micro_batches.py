@@ -32,7 +32,7 @@ class MicroBatch:
     is_filler: bool
     """A filler has zero weight. A rank with less work runs fillers, as sharded ranks must make equally many passes."""
     prefix: SharedPrefix | None
-    """All micro-batches of one mini-batch have the same one."""
+    """The prompts' shared prefix, if one is used. All micro-batches of one mini-batch have the same one."""
 
     def loss_inputs(self, logprobs: Tensor, values: Tensor | None = None) -> LossInputs:
         """Returns the constants together with the outputs of a forward pass."""
@@ -44,7 +44,10 @@ MiniBatch = list[MicroBatch]
 
 
 class Batcher:
-    """Every rank passes in the same rollouts, and gets back its own share of them."""
+    """Divides rollouts into mini-batches and micro-batches.
+
+    Every rank passes in the same rollouts, and gets back its own share of them.
+    """
 
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks) -> None:
         self._scorer = policy.scorer

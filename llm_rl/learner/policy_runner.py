@@ -14,7 +14,10 @@ from llm_rl.policy.model import Policy
 
 @dataclass(frozen=True)
 class PolicyRunner:
-    """Every method is collective: call it on all ranks. Where `model` is None, the policy runs."""
+    """Runs forward passes and optimizer steps for the learner.
+
+    Every method is collective: call it on all ranks. A `model` argument of None means the policy.
+    """
 
     policy: Policy
     engine: Engine

@@ -1,4 +1,4 @@
-"""What a step rule is, and the usual one. `trpo.py` has the other."""
+"""The `StepRule` protocol, and the default rule, which takes AdamW steps. `trpo.py` has TRPO's rule."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -14,6 +14,8 @@ from llm_rl.learner.scoring_passes import store_old_logprobs
 
 
 class StepRule(Protocol):
+    """The part of the learner that changes the weights, given the mini-batches and a loss."""
+
     def steps(self, minibatches: Sequence[MiniBatch], loss: Loss, lr: float, metrics: Metrics) -> Iterator[float]:
         """Changes the weights so as to lower `loss`, and yields the gradient's norm after each step.
 

@@ -44,7 +44,7 @@ class UpdateReport:
     past_band: float | None
     """The mean distance of a ratio from the band, which is zero inside it."""
     grad_norm: float
-    """The mean over the optimizer steps that were taken, before clipping."""
+    """The gradient's norm before clipping, averaged over the optimizer steps that were taken."""
     sampler_gap: float
     """The mean absolute difference between the sampler's log-probabilities and the trainer's."""
     scored_tokens: int
@@ -61,7 +61,7 @@ class UpdateReport:
 
 
 class Learner:
-    """Trains a policy with any of the methods. Every method of this class is collective: call it on all ranks."""
+    """Trains a policy with the recipe's algorithm. Every method is collective: call it on all ranks."""
 
     def __init__(self, policy: Policy, recipe: Recipe, ranks: Ranks) -> None:
         self.policy = policy

@@ -23,7 +23,10 @@ from reward_models.reasoning import outside_reasoning
 
 
 def check_recipe(recipe: Recipe, launch: str | None, processes: int | None, gpu_gib: float | None) -> Iterator[str]:
-    """Yields the lines of the report, and raises InputError at the first fault. `planned_ranks` has the options."""
+    """Yields the lines of the report, and raises InputError at the first fault.
+
+    `launch`, `processes` and `gpu_gib` are the command's --config_file, --num_processes and --gpu-memory.
+    """
     ranks = planned_ranks(launch, processes, gpu_gib)
     folder = RunFolder(recipe.run.dir)
     past = Past.of(folder)

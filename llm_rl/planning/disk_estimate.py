@@ -16,7 +16,7 @@ from llm_rl.runs.writable import nearest_existing
 
 log = logging.getLogger(__name__)
 
-# In the rollout log.
+# The approximate sizes of a token and of a row in the rollout log.
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_ROW = 400
 
@@ -89,6 +89,7 @@ class DiskEstimate:
 
     @property
     def needed(self) -> int:
+        """The bytes that must be free: the sum of `parts`."""
         return sum(self.parts().values())
 
     def lines(self) -> Iterator[str]:

@@ -72,6 +72,7 @@ class MemoryEstimate:
 
     @property
     def peak(self) -> float:
+        """The most bytes that the rank holds at once."""
         return sum(self.always().values()) + max(sum(self.sampling().values()), sum(self.update().values()))
 
     @property
@@ -88,10 +89,12 @@ class MemoryEstimate:
 
     @property
     def fits(self) -> bool:
+        """Whether the peak fits on the device, and the sampler fits in its share."""
         return self.peak <= self.usable and self.sampler_fits
 
     @property
     def update_fits(self) -> bool:
+        """Whether the update fits on the device, whatever sampling needs."""
         return sum(self.always().values()) + sum(self.update().values()) <= self.usable
 
     @property
@@ -215,11 +218,14 @@ class MemoryEstimate:
 
     @property
     def _embedded_workspace(self) -> float:
-        """Five fp32 tables of logits, and on a GPU the activations of a pass over the prompts."""
+        """The bytes of five fp32 tables of logits and, on a GPU, of the activations of a pass over the prompts."""
         return 20 * self.sequences * self._text.vocab_size + self._on_gpu * _SAMPLER_WORKSPACE_BYTES["cuda"]
 
     def _shared_prefix(self) -> float:
-        """The keys and values of the prompts' shared prefix, and their gradients. At most it is a whole prompt."""
+        """Returns the bytes of the shared prefix's keys and values, and of their gradients.
+
+        It assumes the longest case, in which the prefix is a whole prompt.
+        """
         tokens = max(self.longest_rollout - self.recipe.sampling.max_new_tokens, 0) * self.is_fast
         return 2 * tokens * cache_bytes_per_token(self.model.config, torch.float32)
 
@@ -293,7 +299,10 @@ class MemoryEstimate:
 
     @property
     def _cache_per_token(self) -> float:
-        """Bytes on this rank. A vLLM engine's ranks divide the key heads, and repeat them if there are too few."""
+        """The bytes that one cached token takes on this rank.
+
+        A vLLM engine's ranks divide the key heads, and repeat them if there are too few.
+        """
         ranks = self.recipe.sampling.tensor_parallel if self.backend == "vllm" else 1
         heads = getattr(self._text, "num_key_value_heads", None) or ranks
         return cache_bytes_per_token(self.model.config, self._dtype) / min(ranks, heads)
@@ -301,7 +310,10 @@ class MemoryEstimate:
 
 @cache
 def _reward_model_bytes(name: str, on_gpu: bool) -> int:
-    """It loads at its first call, when the sampler has taken its share, and then stays."""
+    """Returns the size of a reward model's weights.
+
+    The model loads at its first call, when the sampler has taken its share, and then stays in memory.
+    """
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):

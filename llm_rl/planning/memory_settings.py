@@ -74,7 +74,7 @@ def refitted_recipe(planned: Recipe, plan: RunPlan, backend: str, ranks: Ranks, 
 
 
 def _on_smallest_device(plan: RunPlan, backend: str, ranks: Ranks) -> MemoryEstimate:
-    """All ranks must use the same settings, so the smallest device decides."""
+    """Returns the estimate for the smallest of the ranks' devices, because all ranks must use the same settings."""
     ranks = replace(ranks, assumed_memory=min(ranks.gather(ranks.memory_bytes)))
     return MemoryEstimate.of(plan.recipe, plan.model, backend, ranks, plan.longest_rollout)
 

@@ -23,7 +23,10 @@ _LENGTH = ("run.steps", "data.passes")
 
 @dataclass(frozen=True)
 class Past:
-    """What an existing run fixes before the model and the data are read. The fields are arguments of `plan_run`."""
+    """The choices that an existing run has fixed, and that are needed to read the model and the data.
+
+    The fields are arguments of `plan_run`.
+    """
 
     revisions: dict[str, str] = field(default_factory=dict)
     trained: set[int] = field(default_factory=set)

@@ -117,7 +117,10 @@ class RunPlan:
         return sorted({self.grader.main_reward_of(p) for problems in self.train for p in _each_kind(problems)})
 
     def _scope(self, reward: Reward) -> dict[str, list[str]]:
-        """Returns the sources that the reward applies to, unless that is all. They go by index, as files may move."""
+        """Returns the sources that the reward applies to, unless it applies to all of them.
+
+        Sources are identified by index, because files may move.
+        """
         sides = {"train": self.recipe.data.train, "eval": self.recipe.data.eval}
         sources = {f"data.{side}.{n}": source for side in sides for n, source in enumerate(sides[side])}
         own = [key for key, source in sources.items() if reward.name in (source.rewards or [reward.name])]

@@ -28,7 +28,7 @@ def has_triton(device: torch.device) -> bool:
 
 @cache
 def _triton_runs(is_ampere_or_newer: bool) -> bool:
-    """Triton comes with torch's CUDA build, but it needs a C compiler to launch any kernel."""
+    """Returns whether Triton can launch kernels. It comes with torch's CUDA build, but it needs a C compiler."""
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     if not is_ampere_or_newer:
         obstacle = "they need an Ampere or newer GPU"

@@ -13,7 +13,8 @@ from llm_rl.policy.ops.attention import Attend, Layer
 from llm_rl.policy.scorers import FastScorer, Inputs
 from llm_rl.records import Episode, Rollout
 
-# With the reference pass, a shared prefix costs as much as five forward passes. Each copy that it saves costs four.
+# Counting the reference pass, a shared prefix costs as much as five forward passes over its tokens. A copy of those
+# tokens inside a prompt costs four, so sharing them costs as much as 5/4 copies.
 _COST_IN_COPIES = 1.25
 # The least saving that is worth it, in micro-batches. However short the prefix is, its passes read all the weights,
 # and sharded weights also have to cross the network.

@@ -46,6 +46,7 @@ class Reward:
 
     @property
     def needs_gold(self) -> bool:
+        """Whether it can score only rows that have a gold answer."""
         return isinstance(self.function, MathReward)
 
     @property
@@ -69,6 +70,7 @@ class Reward:
 
     @property
     def role(self) -> Role:
+        """The facts that decide whether it is the main reward."""
         checks_gold = self.needs_gold or (isinstance(self.function, StringCheck) and self.function.reads_columns)
         checks_form_only = isinstance(self.function, FormatReward | LengthPenalty)
         return Role(self.name, self.weight, self.is_marked_main, checks_gold, checks_form_only)

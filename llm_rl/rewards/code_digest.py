@@ -65,7 +65,7 @@ class _Walk:
             return [(name, item) for item in sorted(value, key=repr)]
         if isinstance(value, tuple | list | dict):
             return [(name, item) for item in (value.items() if isinstance(value, dict) else value)]
-        if isinstance(value, slice):  # the compiler makes a constant of the one in `text[:200]`
+        if isinstance(value, slice):  # the slice in `text[:200]` is compiled as a constant
             return [(name, value.start), (name, value.stop), (name, value.step)]
         if isinstance(value, re.Pattern):
             return [(name, value.pattern), (name, value.flags)]

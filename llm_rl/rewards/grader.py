@@ -211,7 +211,8 @@ def _record(reply: _Reply, name: str, outcome: Score) -> None:
 def rank_failures(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     """Returns the groups, with the lowest total given to each reply that broke a reward, so breaking never pays."""
     scored_totals = {total for scored in groups for total in scored.rewards if total is not None}
-    # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing. So try 0.
+    # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing.
+    # The reply then gets 0, if that is lower.
     lowest = min(scored_totals | {0.0} if len(scored_totals) == 1 else scored_totals, default=None)
 
     def totals(scored: ScoredGroup) -> list[float | None]:

@@ -136,7 +136,10 @@ class Retries:
 
     @property
     def _seems_down(self) -> bool:
-        """Only refused connections and lost time count. After other errors, the next reply may still be scored."""
+        """Whether the reward seems to be down, going only by refused connections and lost time.
+
+        After other errors, the next reply may still be scored.
+        """
         latest = self._since_success[-_REFUSED_CONNECTIONS:]
         refused = sum(issubclass(fault.kind, ConnectionError) for fault in latest)
         return refused == _REFUSED_CONNECTIONS or self._is_out_of_patience

@@ -46,7 +46,10 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
 
 
 def await_within(limits: Sequence[float], awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-    """Awaits them concurrently. Returns each one's result or exception, or a `TimedOut` after its limit in seconds."""
+    """Runs the awaitables concurrently, each with its own limit in seconds.
+
+    Returns each one's result or exception, or a `TimedOut` if it took too long.
+    """
 
     async def outcome(awaitable: Awaitable[Any]) -> Any:
         try:
@@ -120,7 +123,7 @@ class _Alarm:
         return TimedOut() if self._times_raised and not isinstance(outcome, KeyboardInterrupt) else outcome
 
     def _run(self, function: Callable[[], Any]) -> Any:
-        """This frame marks where on the stack the user's code begins."""
+        """Calls the function. This frame marks where on the stack the user's code begins."""
         return function()
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:

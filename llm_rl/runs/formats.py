@@ -31,7 +31,10 @@ def read_manifest(path: Path) -> Row:
 
 
 def _add_later_settings(manifest: Row) -> None:
-    """A run that is older than a setting ran with its default. Recording that lets a resume notice another value."""
+    """Fills in the defaults of settings that are newer than the run.
+
+    The run behaved as those defaults do, and recording them lets a resume notice another value.
+    """
     manifest["identity"].setdefault("data.order", "shuffled")
     for period in manifest.get("history", []):
         period["recipe"].get("sampling", {}).setdefault("stop", [])

@@ -59,6 +59,7 @@ class Period:
         return {key: value for key, value in self.settings().items() if key.startswith(("rewards", "the code of "))}
 
     def changes_since(self, earlier: "Period") -> list[Change]:
+        """Returns the settings in which this period differs from the `earlier` one."""
         return differences(earlier.settings(), self.settings())
 
 

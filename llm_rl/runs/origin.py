@@ -90,5 +90,8 @@ def _checksum(folder: str) -> Row:
 
 @cache
 def _read_once(folder: str, files: tuple[tuple[str, int], ...]) -> str:
-    """`files` holds each file's name and time of last change, so that a changed file is read again."""
+    """Returns a checksum of the folder's files, and caches it.
+
+    `files` holds each file's name and time of last change, so that a changed file is read again.
+    """
     return "-".join(f"{crc:08x}" for crc in checksums(Path(folder), [name for name, _ in files]).values())

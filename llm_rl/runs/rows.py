@@ -42,7 +42,10 @@ def training_summary(groups: Sequence[ScoredGroup]) -> Row:
 def rollout_rows(
     groups: Sequence[ScoredGroup], advantages: Mapping[int, Sequence[float]] | None = None
 ) -> Iterator[Row]:
-    """Yields a row for each reply. `advantages` is by group index, without dropped groups; None in an evaluation."""
+    """Yields a row of the rollout log for each reply.
+
+    `advantages` maps a group's index to its advantages, and leaves out dropped groups. It is None in an evaluation.
+    """
     for number, scored in enumerate(groups):
         values = (advantages or {}).get(number)
         for index, completion in enumerate(scored.group.episodes):

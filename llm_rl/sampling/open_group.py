@@ -28,6 +28,7 @@ class OpenGroup:
         return [*self.request.prompt.token_ids, *self.episodes[index].token_ids]
 
     def tokens_left(self, index: int) -> int:
+        """Returns how many more tokens episode `index` may have."""
         return self.request.max_new_tokens - len(self.episodes[index].token_ids)
 
     def extend(

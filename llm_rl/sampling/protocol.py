@@ -36,7 +36,7 @@ class Request:
     seed: int
     """Episode i is drawn with the seed `seed + i`. Make it with `derive_seed`."""
     top_p: float = 1.0
-    """Draws only from the likeliest tokens that together reach this probability. It would bias training."""
+    """Draws only from the likeliest tokens that together reach this probability. Below 1, it would bias training."""
     needs_logprobs: bool = True
     """If false, the sampler may leave out log-probabilities."""
     stop: tuple[str, ...] = ()
@@ -92,7 +92,8 @@ class Sampler(Protocol):
     def release_memory(self) -> None:
         """Makes room for the update. Call `load_weights` before sampling again."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the sampler's memory and connections for good."""
 
     def sample(self, requests: Sequence[Request]) -> list[Group]:
         """Submits the requests and waits for all of them. Returns their groups in the same order."""

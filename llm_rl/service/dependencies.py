@@ -85,7 +85,10 @@ def _ancestors(job: Record, jobs: Mapping[str, Record]) -> Iterator[str]:
 
 
 def _needs_its_sources(job: Record, host: Host) -> bool:
-    """A job needs its starting model as the KL reference, and later as its checkpoints' base model and baseline."""
+    """Returns whether the job still needs the models that it started from.
+
+    A job needs its starting model as the KL reference, and later as its checkpoints' base model and baseline.
+    """
     if job.is_active or job.shown["object"] == "evaluation.job":
         return job.is_active
     may_resume = job.shown["status"] == "failed" and not job.private.get("checkpoints_deleted")

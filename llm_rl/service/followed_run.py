@@ -31,6 +31,8 @@ class News:
 
 
 class FollowedRun:
+    """A run's metrics, evaluations and history, as far as `read_new` has read them."""
+
     def __init__(self, path: Path, metric_keys: Iterable[str]) -> None:
         """From each step's metrics, it keeps only `metric_keys` and what the health checks need."""
         self.folder = RunFolder(path)

@@ -16,6 +16,8 @@ from llm_rl.errors import InputError
 
 @dataclass(frozen=True)
 class Host:
+    """What the service has to work with: its folder, its devices, and the models and rewards on offer."""
+
     folder: Path
     models: dict[str, str]
     """Maps each model name that a job may use to its `model.name`."""
@@ -105,7 +107,10 @@ def _reward(offer: str) -> tuple[str, str]:
 
 
 def _launch_config(name: str) -> Path | None:
-    """Returns the config's path, or None if it is for one process, which accelerate would give no time to save."""
+    """Returns the config's path, or None if it is for one process.
+
+    One process runs without accelerate, which would give it no time to save when it is stopped.
+    """
     for path in (_absolute(name), shipped_folder("launch") / f"{name}.yaml"):
         if path.is_file():
             config = parse_yaml(path.read_bytes(), str(path))

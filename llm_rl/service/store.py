@@ -67,6 +67,8 @@ def new_object(kind: Kind, id: str, **fields: Any) -> Row:
 
 
 class Store:
+    """Reads and writes the `Record`s in the database at `path`. Threads may share it."""
+
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         try:

@@ -115,7 +115,7 @@ def _run(command: list[str]) -> int:
 if __name__ == "__main__":
     # At a shutdown every process gets SIGTERM. Without its supervisor, a job would be killed while it saves.
     signal.signal(signal.SIGTERM, lambda *_: Path(_STOP).touch())
-    status = next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)  # the first command that fails is the last
+    status = next(filter(None, map(_run, json.loads(sys.argv[1]))), 0)  # stops at the first command that fails
     for result in filter(Path.is_file, Path().iterdir()):
         with result.open("rb") as file:
             os.fsync(file)

@@ -29,7 +29,7 @@ Phase = Literal["sampling", "the update"]
 
 
 class Checkpointer:
-    """Its methods are collective: call them on all ranks."""
+    """Decides when a checkpoint is due, and writes it. Its methods are collective: call them on all ranks."""
 
     def __init__(
         self, recipe: Recipe, ranks: Ranks, folder: RunFolder, learner: Learner, source: BatchSource, start: Progress
@@ -82,7 +82,10 @@ class Checkpointer:
             raise
 
     def _can_save_after(self, failure: BaseException, phase: Phase, progress: Progress) -> bool:
-        """Saving needs the weights of a finished step, and needs every rank to have stopped at the same place."""
+        """Returns whether it is safe to save after this failure.
+
+        Saving needs the weights of a finished step, and needs every rank to have stopped at the same place.
+        """
         is_sharded = bool(self._ranks.sharding.stage)
         if phase == "sampling":
             # `Ranks.on_each` raises these failures on all ranks together.

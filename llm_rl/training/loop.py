@@ -33,7 +33,7 @@ class Loop:
         display: ProgressDisplay,
         progress: Progress,
     ) -> None:
-        """`progress` is where the run starts or resumes. The learner and the source must already be there."""
+        """`progress` is where the run starts or resumes. The learner and the source must be at that step already."""
         self.plan = plan
         self.ranks = ranks
         self.learner = learner

@@ -20,7 +20,7 @@ from llm_rl.runs.trained_prompts import record_trained
 
 @dataclass(frozen=True)
 class StepTimes:
-    """The two start times are readings of `time.perf_counter`."""
+    """The timing of one step. The two start times are readings of `time.perf_counter`."""
 
     sync_seconds: float
     """How long the sampler took to get the weights. An evaluation may come between that and sampling."""
@@ -29,7 +29,10 @@ class StepTimes:
 
 
 class Recorder:
-    """Its methods are collective: call them on all ranks. The main rank writes, and all get its result."""
+    """Logs steps and evaluations.
+
+    Its methods are collective: call them on all ranks. The main rank writes, and all get its result.
+    """
 
     def __init__(self, plan: RunPlan, ranks: Ranks, folder: RunFolder, trackers: Trackers) -> None:
         self._plan = plan

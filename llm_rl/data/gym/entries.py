@@ -13,7 +13,7 @@ from reward_models.gym.reward import COLUMN, ReasoningGymReward
 from reward_models.gym.tasks import TASKS
 
 Entry = dict[str, Any]
-"""Has `question`, `answer` and `metadata`."""
+"""One problem as reasoning-gym generates it, with the keys `question`, `answer` and `metadata`."""
 
 
 def as_row(task: str, entry: Entry) -> dict[str, str] | None:
@@ -44,12 +44,15 @@ def _own_answer(task: str, entry: Entry) -> str:
 
 
 def _divides_exactly(entry: Entry) -> bool:
-    """reasoning-gym rounds quotients down, which the question does not say."""
+    """Whether the answer is exact. reasoning-gym rounds quotients down, which the question does not say."""
     return evaluate(entry["metadata"]["expression"])[0] == number(entry["answer"])
 
 
 def _is_rounded_once(entry: Entry) -> bool:
-    """reasoning-gym rounds after every operation, which can change the last digits."""
+    """Whether the answer is the exact value, rounded once.
+
+    reasoning-gym rounds after every operation, which can change the last digits.
+    """
     digits, expression = re.findall(r"(\d+) significant digits.*\n(.*)=", entry["question"])[0]
     exact = evaluate(expression)[0]
     rounded = Context(int(digits), ROUND_HALF_UP).divide(exact.numerator, exact.denominator)
@@ -57,7 +60,10 @@ def _is_rounded_once(entry: Entry) -> bool:
 
 
 def _filters_as_asked(entry: Entry) -> bool:
-    """reasoning-gym compares the numbers before it rounds them for the question."""
+    """Whether the answer fits the numbers in the question.
+
+    reasoning-gym compares the numbers before it rounds them for the question.
+    """
     wording = r"(\w+) all numbers (\w+) than (\S+) in this list: (.*)"
     verb, side, limit, listed = re.findall(wording, entry["question"])[0]
     sign = 1 if side == "larger" else -1
@@ -66,12 +72,15 @@ def _filters_as_asked(entry: Entry) -> bool:
 
 
 def _names_the_right_relative(entry: Entry) -> bool:
-    """For these four relations, reasoning-gym looks at the wrong one of the two people."""
+    """Returns False for the four relations for which reasoning-gym looks at the wrong one of the two people."""
     return entry["answer"] not in ("mother-in-law", "father-in-law", "niece", "nephew")
 
 
 def _hides_no_move(entry: Entry) -> bool:
-    """reasoning-gym makes some puzzles impossible by forbidding a move, which the question does not show."""
+    """Whether the puzzle is solvable, or else allows every knight's move.
+
+    reasoning-gym makes some puzzles impossible by forbidding a move, which the question does not show.
+    """
     board = entry["metadata"]["board"]
     moves = [(source, target) for source in board for target in board if is_knights_move(source, target)]
     return entry["metadata"]["is_possible"] or all(target in board[source] for source, target in moves)

@@ -39,7 +39,10 @@ def generated_rows(name: str, request: dict[str, Any]) -> list[Row]:
 
 
 def _cache_file(name: str, asked: str) -> Path:
-    """The file's name is a hash of all that decides the rows: the request, Python, reasoning-gym and our code."""
+    """Returns the path at which the rows are cached.
+
+    The file's name is a hash of all that decides the rows: the request, Python, reasoning-gym and our code.
+    """
     try:
         version = metadata.version("reasoning-gym")
     except metadata.PackageNotFoundError:

@@ -26,9 +26,10 @@ def is_gym(source: Source) -> bool:
 
 
 def gym_layout(layout: Layout) -> Layout:
-    """Returns the layout for generated rows. Of the user's, only the template applies: the rest is meant for files.
+    """Returns the layout for generated rows.
 
-    That template replaces our instruction on how to answer.
+    Only the template of the user's layout applies, because its other settings are meant for files. That template
+    replaces our instruction on how to answer.
     """
     return Layout(prompt_column="question", answer_column="answer", template=layout.template or _TEMPLATE)
 

@@ -81,5 +81,8 @@ class GraphDecoder:
 
 
 def _can_be_captured(model: Any) -> bool:
-    """A graph cannot copy values to the host, which expert routing and length-dependent rotary tables both do."""
+    """Returns whether a CUDA graph can hold the model's decoding step.
+
+    A graph cannot copy values to the host, which expert routing and length-dependent rotary tables both do.
+    """
     return not (any(hasattr(module, "experts") for module in model.modules()) or rotation_follows_length(model))

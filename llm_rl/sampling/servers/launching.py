@@ -78,7 +78,7 @@ def _server_arguments(recipe: Recipe, model: ModelDescription, ranks: Ranks, off
     arguments = vllm_settings.engine_arguments(recipe, model, dtype, offer.max_tokens) | {
         "served_model_name": contract.MODEL_NAME,
         "middleware": "llm_rl.sampling.servers.middleware.Guard",
-        "skip_tokenizer_init": not offer.has_tokenizer,  # with one, a server decodes every token, which takes time
+        "skip_tokenizer_init": not offer.has_tokenizer,  # a tokenizer decodes every token, which takes time
         "scheduling_policy": "priority",
         "disable_uvicorn_access_log": True,
     }

@@ -125,7 +125,7 @@ class ServerSampler(Sampler):
         return group
 
     async def _call_any_server(self, group: OpenGroup, indices: list[int], preferred: Link | None) -> None:
-        async with nullcontext() if preferred else self._slots:  # the few calls for a certain server skip the queue
+        async with nullcontext() if preferred else self._slots:  # the few calls that name a server skip the queue
             while not self._is_suspending:
                 link = min(self._pool.serving, key=lambda link: (link is not preferred, link.in_flight), default=None)
                 if link:
