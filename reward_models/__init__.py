@@ -1,4 +1,7 @@
-"""Text in, score out. Rewards follow TRL's calling convention. Only a learned one imports torch, when it is used."""
+"""Reward functions that score text, in TRL's calling convention.
+
+Only `LearnedReward` imports torch, and only when it is used.
+"""
 
 from reward_models.extraction import Format
 from reward_models.functions import RewardError, RewardFunction

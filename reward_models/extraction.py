@@ -39,7 +39,7 @@ _GUESS_AFTER = re.compile(
     rf"(?:\$|\\[)\]])?[ ,.]*[Oo]r (?:maybe )?(\(?[A-J]\)?(?![\w'])(?! [a-z])|[a-z] ?= ?-?\d\S*|{prose.VALUE.pattern})"
 )
 _AND_ANOTHER = re.compile(r"\W*and\b(?!.*(?:answer|\n|\. ))")
-"""Between the parts of one answer, as in "the least is 2 and the greatest is 7"."""
+"""The words between the parts of one answer, as in "the least is 2 and the greatest is 7"."""
 _ENDS_IN_A_SUM = re.compile(r"\w ?(?:[-+*/]|\\cdot|\\times) ?\w+ ?=[\s$]*$")
 _NEXT_WORD = re.compile(r"[\s$*]{0,4}(?:\\[)\]])?\s?([a-z]{1,20})")
 
@@ -60,7 +60,7 @@ class _Mark:
     start: int
     end: int
     content: str | None
-    """None if it was never closed."""
+    """The text inside the mark, or None if the mark was never closed."""
 
 
 def extract_answer(reply: str, truncated: bool = False, format: Format | None = None, question: str = "") -> Extraction:
@@ -196,7 +196,7 @@ def _revision(text: str, last: _Mark, truncated: bool) -> tuple[str, ...]:
 def _guesses_beside(text: str, final: list[_Mark]) -> list[str]:
     r"""Returns other guesses beside the marked answer, such as the 8 of "\boxed{7} or 8".
 
-    A restatement, as in "1.5 hours, or 90 minutes", is no guess.
+    A restatement, as in "1.5 hours, or 90 minutes", is not a guess.
     """
     content, after = final[-1].content or "", text[final[-1].end : final[-1].end + 200]
     if adjacent := _GUESS_AFTER.match(after):

@@ -58,7 +58,7 @@ def _run_as_module(path: Path) -> ModuleType:
 
 
 def _is_imported_by_its_stem(path: Path) -> bool:
-    """A file named like a library must not hide that library."""
+    """Returns whether `import NAME` would find this very file. A file named like a library must not hide it."""
     if "." in path.stem or path.stem in sys.modules:
         return False
     spec = importlib.util.find_spec(path.stem)

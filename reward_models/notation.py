@@ -7,7 +7,7 @@ from itertools import product
 from string import ascii_lowercase
 
 MAX_ANSWER_CHARACTERS = 1000
-"""Longer text is no answer. The bound also keeps every pattern here cheap."""
+"""Longer text is not taken for an answer. The bound also keeps every pattern here cheap."""
 
 APPROXIMATELY = "\u2248"
 FUNCTIONS = (

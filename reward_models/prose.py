@@ -8,7 +8,7 @@ from reward_models.notation import split_list, tidy
 from reward_models.quantities import as_number
 
 WINDOW = 2000
-"""Characters that a statement or conclusion is looked for in. The bound keeps the time linear in the reply."""
+"""How many characters are searched for a statement or conclusion. This keeps the time linear in the reply's length."""
 
 # A dollar sign opens maths only where it cannot be a price: see "costs $5 and $6".
 _MATH = r"\$\$[^$]+\$\$|\\\((?s:.+?)\\\)|\\\[(?s:.+?)\\\]|\$[^\s$](?:[^$\n]*[^\s$])?\$(?!\d)|\$ [^$\n]+ \$(?!\d)"

@@ -59,7 +59,7 @@ _DIRECTION = re.compile(
     r"left|right|up|down|north|south|east|west|(?:in|de)creas|loss|profit|gain|(?:counter)?clockwise"
 )
 _SUFFIX = re.compile(r"(?:[a-zA-Z][a-zA-Z'.-]*+|(?<=[a-zA-Z])[ ]?\^(?:-?\d|\{-?\d\})|\\cdot|[%/() ])++")
-# Without the characters for numbers, for "half", "or", "not", and for "more" or "less than".
+# A noun may not contain the characters for numbers, "half", "or", "not", "more" or "less than".
 _CHINESE_NOUN = re.compile(" ?(?:(?![一二三四五六七八九十百千万亿半或不非多以至之])[\u4e00-\u9fff]){1,4}")
 _POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 
@@ -96,7 +96,7 @@ class Number:
     terms: tuple[Fraction, ...] = ()
     """A fraction's numerator and denominator, as written."""
     is_reduced: bool = True
-    r"""False for 6/8, 5/1 and 45 \times 10^3."""
+    r"""Whether it is in its simplest form. 6/8, 5/1 and 45 \times 10^3 are not."""
     decimals: int = 0
     letter: str = ""
     r"""The m of `5 m` or the \text{m} of `5 \text{m}`, which may be a unit or a variable."""

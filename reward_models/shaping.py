@@ -10,7 +10,10 @@ from reward_models.reasoning import REASONING_TAG
 
 
 class FormatReward:
-    """1 for a reply with one answer in `format` and, if `reasoning`, one closed reasoning block at its start."""
+    """Scores 1 for a reply that has one answer in `format`, and otherwise 0.
+
+    With `reasoning`, the reply must also start with one closed reasoning block.
+    """
 
     def __init__(self, format: Format = "boxed", reasoning: bool = False) -> None:
         self.__name__, self.format, self.reasoning = "format", format, reasoning
@@ -29,7 +32,7 @@ class FormatReward:
 
 
 class LengthPenalty:
-    """0 up to `free_tokens`, then falling evenly to -1 at `max_tokens`."""
+    """Scores 0 up to `free_tokens`, and then falls evenly to -1 at `max_tokens`."""
 
     def __init__(self, free_tokens: int, max_tokens: int) -> None:
         if not 0 <= free_tokens < max_tokens:

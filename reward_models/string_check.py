@@ -22,9 +22,10 @@ _OPERATIONS: dict[str, Callable[[str, str], bool]] = {
 
 
 class StringCheck:
-    """1 or 0. `{{sample.output_text}}` is the reply without its reasoning, and `{{item.NAME}}` is a column.
+    """Scores 1 if the filled-in templates `input` and `reference` compare as `operation` asks, and otherwise 0.
 
-    A row that lacks such a column gets None.
+    `{{sample.output_text}}` is the reply without its reasoning, and `{{item.NAME}}` is a column. A row that lacks such
+    a column gets None.
     """
 
     def __init__(self, input: str, reference: str, operation: Operation) -> None:
@@ -39,6 +40,7 @@ class StringCheck:
         self.reads_columns: bool = bool(self._columns)
 
     def check_rows(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Raises `RewardError` if a template reads a column that is empty or missing in all these rows."""
         for name, path in self._paths.items():
             if not any(_value_at(row, path) for row in rows):
                 columns = ", ".join(dict.fromkeys(column for row in rows for column in row))

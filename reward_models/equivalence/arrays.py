@@ -49,7 +49,7 @@ def _rows(body: str) -> Rows:
 
 def _entry(frame: str, entries: tuple[str, ...]) -> str:
     scale, entry = as_number(frame.removesuffix(_PLACE).strip()), as_number(entries[0])
-    if scale and entry and scale.terms and abs(scale.terms[0]) == 1:  # a common denominator in front is no work left
+    if scale and entry and scale.terms and abs(scale.terms[0]) == 1:  # a factor such as 1/3 counts as worked out
         return str(scale.value * entry.value)
     remaining = iter(entries)
     return re.sub(_PLACE, lambda _: f"({next(remaining)})", frame)

@@ -19,6 +19,8 @@ _ANOTHER_LABEL = re.compile(
 
 
 class Choice(NamedTuple):
+    """The option that an answer picks."""
+
     letter: str
     value: str
     """What was written beside the letter, if anything."""
@@ -36,7 +38,7 @@ def as_choice(tidied: str) -> Choice | None:
 def same_choice(given: str, gold: str, options: dict[str, str], same: Callable[[str, str], bool]) -> bool | None:
     """Returns whether the answer picks the gold option, by its letter or by its value.
 
-    Returns None if this is no multiple choice, and the caller then compares the two as values.
+    Returns None if this is not multiple choice, and the caller then compares the two as values.
     """
     letters = "".join(options) or "ABCDEFGHIJ"
     expected, chosen = as_choice(gold), as_choice(given)

@@ -22,7 +22,7 @@ TOO_COSTLY = "too costly to compare"
 _MAX_COMPARISONS = 2000
 _MAX_DEPTH = 10
 _SPOKEN_AND = re.compile(r"(?:(?<=[a-z]{3})|(?<=[a-z]{3}\})) and (?=\d+ ?(?:\\text\{)?[a-z]{3})")
-"""As in "2 hours and 15 minutes"."""
+"""The "and" inside one quantity, as in "2 hours and 15 minutes"."""
 
 
 def mismatch(parts: Sequence[str], gold: str, question: str = "") -> str | None:
@@ -77,7 +77,7 @@ class _Comparison:
 
     def _same_up_to_renaming(self, given: str, gold: str) -> bool:
         (given, domain), (gold, gold_domain) = without_domain(given), without_domain(gold)
-        # One side may leave it unsaid that k is an integer, but not that only the integers of an interval count.
+        # One side may leave out "k is an integer", unless that clause restricts an interval to its integers.
         if domain != gold_domain and ((domain and gold_domain) or _restricts_a_region(gold, domain | gold_domain)):
             return False
         return self._same(given, gold) or any(self._same(each, gold) for each in renamings(given, gold, self._task))
@@ -142,7 +142,10 @@ def _restricts_a_region(answer: str, domain: frozenset[str]) -> bool:
 
 
 def _names_agree(given: str, gold: str) -> bool:
-    """A name may be left out or shortened, as k is for k_{max}, and y may stand for f(x)."""
+    """Returns whether two names can mean the same variable.
+
+    A name may be left out or shortened, as k is for k_{max}, and y may stand for f(x).
+    """
     short, long = sorted((given, gold), key=len)
     if not short or set(short.split("=")) <= set(long.split("=")):
         return True

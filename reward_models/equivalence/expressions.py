@@ -160,7 +160,7 @@ class _Parser:
         return term
 
     def _factor_follows(self) -> bool:
-        if self._kinds[self._place] == "number":  # `2 3` and `x2` are no products, but `x^2 3^x` is one
+        if self._kinds[self._place] == "number":  # `2 3` and `x2` are not products, but `x^2 3^x` is one
             return self._kinds[self._place - 1] is None or self._tokens[self._place + 1] == "^"
         return self._next not in ("", "+", "-", ",", self._closings[-1], *_TIMES, *_OVER, *_GROUPS.values())
 
@@ -228,7 +228,10 @@ class _Parser:
         return node("product", number(str(top)), node("reciprocal", number(bottom)))
 
     def _is_call(self) -> bool:
-        """`f(x + 1)` and `y(0)` are calls, while `a(b + c)` is a product."""
+        """Returns whether a function call comes next.
+
+        `f(x + 1)` and `y(0)` are calls, while `a(b + c)` is a product.
+        """
         name, opening, _, after = self._tokens[self._place : self._place + 4]
         is_symbol = self._kinds[self._place] == "symbol" and name not in _CONSTANTS
         return is_symbol and opening == "(" and (name.startswith("f") or after in ",)")

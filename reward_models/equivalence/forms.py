@@ -95,7 +95,7 @@ def _factors(expression: Expression, power: int = 1) -> tuple[int, list[tuple[Ex
     factors: list[tuple[Expression, int]] = []
     operands = expression.operands
     if len(operands) > 1 and operands[0] in (_ONE, node("negative", _ONE)) and operands[1].kind == "reciprocal":
-        sign, operands = sign if operands[0] == _ONE else -sign, operands[1:]  # the 1 of 1/x is no factor
+        sign, operands = sign if operands[0] == _ONE else -sign, operands[1:]  # the 1 of 1/x is not a factor
     for operand in operands:
         inner_sign, inner = _factors(operand, -power if expression.kind == "reciprocal" else power)
         sign, factors = sign * inner_sign, factors + inner

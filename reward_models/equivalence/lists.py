@@ -1,4 +1,4 @@
-"""Matching the members of two lists one to one. Order counts where it is all that tells the members apart."""
+"""Matching the members of two lists one to one. Order matters only if nothing else tells the members apart."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -83,7 +83,7 @@ class Member:
 
 @lru_cache(maxsize=65_536)
 def without_domain(tidied: str) -> tuple[str, frozenset[str]]:
-    r"""Takes off a closing clause that only says what a variable ranges over, and returns what it says too.
+    r"""Returns the text without a closing clause that gives a variable's domain, and the domains that it gave.
 
     `k\pi, k \in \mathbb{Z}` and `k\pi for any integer k` both give `k\pi` and {"Z"}.
     """
@@ -165,7 +165,10 @@ def _read(text: str, alone: bool) -> list[Member]:
 
 
 def _introduces_a_value(words: str) -> bool:
-    """True for `Area:`, `John has` and `about`. Other words may change the value, as `double` or `anything but` do."""
+    """Returns whether the words only introduce a value, as `Area:`, `John has` and `about` do.
+
+    Other words may change the value, as `double` and `anything but` do.
+    """
     first = re.search("[A-Za-z]+", words)
     is_english = bool(re.search(r"\\text|\\m", words) or (first and is_word(first[0])))
     return is_english and bool(_END_OF_A_LABEL.search(unmarked(words)))

@@ -72,7 +72,7 @@ def as_region(tidied: str) -> Region | None:
 def same_region(given_text: str, gold_text: str, same_bound: Callable[[str, str], bool]) -> bool | None:
     """Returns whether the two texts describe the same set of numbers, where `same_bound` compares two bounds.
 
-    Returns None if either is no region, or if the gold answer has a redundant bound, which this comparison would
+    Returns None if either is not a region, or if the gold answer has a redundant bound, which this comparison would
     ignore.
     """
     if not _SIGN_OF_A_REGION.search(f"{given_text} {gold_text}"):

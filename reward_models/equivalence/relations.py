@@ -17,7 +17,7 @@ class Relation(NamedTuple):
     """An equation or a chain of inequalities: its sides, and the signs between them."""
 
     signs: tuple[str, ...]
-    """With > turned into <."""
+    """The signs between the sides, with > turned into <."""
     sides: tuple[Expression, ...]
 
 

@@ -53,5 +53,8 @@ def _is_arbitrary(name: str, gold: str, task: Task) -> bool:
 
 
 def _asks_for_all_functions(task: Task) -> bool:
-    """In the answer to such a question, any letter that the question does not use is a free constant."""
+    """Returns whether the question asks for all functions or polynomials with some property.
+
+    In the answer to such a question, any letter that the question does not use is a free constant.
+    """
     return task.mentions(r"(?:find|determine) all (?:\w+ )?(?:functions|polynomials)")

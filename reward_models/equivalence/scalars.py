@@ -97,11 +97,11 @@ def _rounds_to(given: Number, gold: Number, task: Task) -> bool:
         and gold.decimals >= 2
         and abs(gold.value) * places >= 100
         and value.denominator < places
-        and gold.value.denominator >= 20  # else it is a simple fraction itself, as 1.25 is
+        and gold.value.denominator >= 20  # otherwise the gold answer is exact, as 1.25 is
         and abs(value - gold.value) * places < Fraction(1, 2)
         and given.description.fits(gold.description)
         and (gold.is_percentage or not given.is_percentage)
-        # Then the question asks for a decimal, or has decimals of which the gold answer may be the exact result.
+        # In these cases the question asks for a decimal, or the gold answer may be the exact result of its numbers.
         and not (task.asks_for_rounding or task.mentions(r"\d\.\d") or set(given.terms) <= task.numbers)
     )
 
@@ -132,7 +132,7 @@ def _is_finished(given: Number, gold: Number, task: Task) -> bool:
 
 
 def formula_of(text: str) -> tuple[Expression, Description] | None:
-    r"""Returns the formula and the units of a text such as `2\sqrt{3} cm`, or None if it is no formula."""
+    r"""Returns the formula and the units of a text such as `2\sqrt{3} cm`, or None if it is not a formula."""
     if expression := parse(text):
         # `2\pi cm` parses too, as a product with c and m.
         if not (unit := re.search(r" (?:[ckm]m|ft|kg)(?:\^\{?\d\}?)?$", text)):

@@ -15,7 +15,7 @@ _LABEL = re.compile(
 )
 """An option's label, such as `B.`, `b )` or a bold `(B)`, also with Chinese punctuation."""
 _COMMAND = r"(?:^|[.:?)$\n] *|\b(?:then|and|please|\w+ly) )"
-"""What stands before a verb that is an instruction."""
+"""The text before a verb that shows the verb to be an instruction."""
 _FORM = re.compile(
     rf"{_COMMAND}(?:expand|multiply|distribute|rationali[sz]e|factor(?:i[sz]e)?(?! of))\b"
     r"|\b(?:(?:prime|complete) factori[sz]ation|partial fractions?|complet\w+ the square|positive exponents"

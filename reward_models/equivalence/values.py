@@ -30,7 +30,7 @@ _REAL_VARIABLES = ("x", "y", "z", "t", r"\theta")
 _FIRST_PRECISION, _MAX_PRECISION, _GUARD_BITS = 320, 10_000, 100
 _MAX_EXACT_BITS = 120_000
 _MAX_WORK = 300_000
-"""In units of about a microsecond."""
+"""The most work that one comparison may take, in units of about a microsecond."""
 
 _threads = threading.local()
 
@@ -59,7 +59,7 @@ def same_value(given: Expression, gold: Expression) -> bool:
                 raise
             costly = True
             continue
-        # The bars of ln|x| are there for the points at which ln x is not real.
+        # If the gold answer is ln|x|, then ln x is wrong at the points where it is not real.
         if not equal and (is_complex or (gold_is_real and (given_is_real or "abs" in gold.kinds))):
             return False
         agreements += equal
@@ -139,7 +139,7 @@ class _Evaluator:
 
     @property
     def _math(self) -> Any:
-        """mpmath keeps its precision in a context, so each thread needs its own."""
+        """This thread's mpmath context. Each thread needs its own, because the context holds the precision."""
         if not hasattr(_threads, "context"):
             import mpmath
 

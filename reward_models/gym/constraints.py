@@ -11,7 +11,10 @@ Grid = list[list[int]]
 
 
 def reaches_target(answer: str, puzzle: Puzzle) -> bool:
-    """The formula must use each of the given numbers once. puzzle24 states no target, so the default is 24."""
+    """Whether the formula reaches the target, and uses each of the given numbers once.
+
+    puzzle24 states no target, so the default is 24.
+    """
     value, used = evaluate(answer)
     return value == puzzle.get("target", 24) and sorted(used) == sorted(puzzle["numbers"])
 
@@ -49,7 +52,10 @@ def solves_sudoku(answer: str, puzzle: Puzzle) -> bool:
 
 
 def solves_futoshiki(answer: str, puzzle: Puzzle) -> bool:
-    """The inequality signs are part of the question, so the answer need not repeat them."""
+    """Whether the grid solves the puzzle.
+
+    The inequality signs are part of the question, so the answer need not repeat them.
+    """
     grid = integer_rows(re.sub(r"[<>\N{LOGICAL AND}\N{LOGICAL OR}]", " ", answer))
     return (
         _fills(grid, puzzle["puzzle"])

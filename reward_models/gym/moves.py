@@ -26,7 +26,10 @@ def fills_a_jug(answer: str, puzzle: Puzzle) -> bool:
 
 
 def moves_tower(answer: str, puzzle: Puzzle) -> bool:
-    """Any legal solution is right, because the question does not ask for the fewest moves."""
+    """Whether the moves solve the Tower of Hanoi.
+
+    Any legal solution is right, because the question does not ask for the fewest moves.
+    """
     pegs: dict[int, list[int]] = {peg: [] for peg in range(1, puzzle["num_pegs"] + 1)}
     pegs[puzzle["start_peg"]] = list(range(puzzle["num_disks"], 0, -1))
     for line in filter(None, map(str.strip, answer.lower().splitlines())):

@@ -19,7 +19,7 @@ def same_number(answer: str, puzzle: Puzzle) -> bool:
 
 
 def same_count(unit: str, answer: str, puzzle: Puzzle) -> bool:
-    """`unit` is a pattern for what may follow the number."""
+    """Whether the answer is the right number. `unit` is a pattern for what may follow the number."""
     return same_number(re.sub(rf" ?(?:{unit})$", "", answer), puzzle)
 
 
@@ -28,7 +28,10 @@ def solves_equation(answer: str, puzzle: Puzzle) -> bool:
 
 
 def same_probability(answer: str, puzzle: Puzzle) -> bool:
-    """The question names no precision, so four significant digits are enough."""
+    """Whether the answer is the right probability.
+
+    The question names no precision, so four significant digits are enough.
+    """
     exact = Fraction(puzzle["rational"]["numerator"], puzzle["rational"]["denominator"])
     return _is_rounding(answer, exact, _last_place(puzzle["answer"], 4))
 

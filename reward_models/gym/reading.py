@@ -64,12 +64,14 @@ def integer_rows(text: str) -> list[list[int]]:
 
 
 def strings(value: Any) -> list[str]:
+    """Returns the value if it is a list of strings, and otherwise raises `Unreadable`."""
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise Unreadable
     return value
 
 
 def from_json(text: str) -> Any:
+    """Returns the value in a JSON text, which may use single quotes throughout, or raises `Unreadable`."""
     try:
         return json.loads(text if '"' in text else text.replace("'", '"'), object_pairs_hook=mapping)
     except (ValueError, RecursionError):

@@ -31,7 +31,10 @@ def same_duration(answer: str, puzzle: Puzzle) -> bool:
 
 
 def same_groups(answer: str, puzzle: Puzzle) -> bool:
-    """The groups may come in any order, and so may the words within a group."""
+    """Whether the answer has the right groups of words.
+
+    The groups may come in any order, and so may the words within a group.
+    """
     return sorted(map(sorted, _lists(answer))) == sorted(map(sorted, _lists(puzzle["answer"])))
 
 
