@@ -133,7 +133,8 @@ def is_free_text(key: str, text: str) -> bool:
     As YAML, "Solve: {prompt}" would be a mapping, and "Answer after ####" would lose its end as a comment.
     """
     is_prose = key.strip().rpartition(".")[2] in ("template", "system_prompt")
-    return is_prose and text != "null" and not text.startswith(("'", '"'))
+    is_one_stop_string = key.strip() == "sampling.stop" and not text.startswith("[")
+    return (is_prose or is_one_stop_string) and text != "null" and not text.startswith(("'", '"'))
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:

@@ -28,6 +28,21 @@ def test_an_override_is_yaml_and_replaces_the_whole_value():
 
 
 @pytest.mark.parametrize(
+    ("typed", "stop"),
+    [
+        ("####", ["####"]),
+        ("Problem #", ["Problem #"]),
+        ("Question:", ["Question:"]),
+        (r'"\n\n"', ["\n\n"]),
+        ("[a, 'Q:']", ["a", "Q:"]),
+        ("[]", []),
+    ],
+)
+def test_a_stop_string_is_taken_as_typed_unless_it_is_quoted_or_in_a_list(typed, stop):
+    assert load_recipe("quickstart", [f"sampling.stop={typed}"]).sampling.stop == stop
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("optimiser.lr=1", "Unknown key optimiser. Did you mean optimizer?"),
