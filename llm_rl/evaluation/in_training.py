@@ -141,7 +141,10 @@ def _logged_groups(plan: RunPlan, folder: RunFolder, step: int) -> list[Group]:
 
 def _stop_reason(reply: Row) -> StopReason:
     """Returns why a logged reply ended. Logs from before stop strings existed have no `stop_reason`."""
-    return reply.get("stop_reason", "length" if reply["truncated"] else "end_token")
+    if reply["truncated"]:
+        return "length"
+    # In an old log, a reward's note may have this name, so other values are not trusted.
+    return "stop_string" if reply.get("stop_reason") == "stop_string" else "end_token"
 
 
 def _conditions(plan: RunPlan) -> Row:

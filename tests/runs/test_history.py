@@ -134,6 +134,18 @@ def test_an_edited_reward_grades_the_earlier_replies_again(recipe, tmp_path, war
     assert [row["score"] for row in result.evaluations] == pytest.approx([before + 10] * 3)
 
 
+@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
+def test_replies_that_are_graded_again_end_as_they_did(recipe, is_from_an_earlier_release):
+    settings = [] if is_from_an_earlier_release else ["sampling.stop=[a, b]"]
+    log = llm_rl.train(recipe, [*settings, "run.steps=1"]).run_dir / "rollouts" / "eval-0.jsonl"
+    before = read_lines(log)
+    assert len({row["stop_reason"] for row in before}) == (2 if is_from_an_earlier_release else 3)
+    if is_from_an_earlier_release:  # a reward could then use this name for a note
+        log.write_text("".join(json.dumps(row | {"stop_reason": "the judge finished"}) + "\n" for row in before))
+    llm_rl.train(recipe, [*settings, "run.steps=2", "rewards.0.weight=2"])
+    assert read_lines(log) == [row | {"reward": 2 * row["reward"]} for row in before]
+
+
 def test_a_typo_in_the_reward_costs_nothing_once_it_is_fixed(recipe, tmp_path):
     (path := tmp_path / "mine.py").write_text("def digit_share(completions): return [lenn(c) for c in completions]")
     with pytest.raises(llm_rl.TrainingError, match=r"(?s)NameError.*afresh"):
