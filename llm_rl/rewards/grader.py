@@ -109,10 +109,8 @@ class Grader:
         asked = replace(group.prompt, token_ids=group.prompt.token_ids[:start])
         prefill = group.prompt.token_ids[start:]
         opened = self._reader.opens_reasoning(asked)
-        return [
-            _Reply(group.prompt, c, self._reader.text(asked, replace(c, token_ids=prefill + c.token_ids)), opened)
-            for c in group.episodes
-        ]
+        texts = (self._reader.text(asked, Episode(prefill + e.token_ids, [], e.stop_reason)) for e in group.episodes)
+        return [_Reply(group.prompt, e, text, opened) for e, text in zip(group.episodes, texts, strict=True)]
 
     def _trial_reply(self, prompt: Prompt) -> _Reply:
         token_ids = self.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False)

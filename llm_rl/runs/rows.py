@@ -15,7 +15,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
     """Returns the reward and length metrics that training steps and evaluations share."""
     completions = [completion for scored in groups for completion in scored.group.episodes]
-    tokens = sum(len(completion.token_ids) for completion in completions)
+    tokens = sum(len(completion.drawn_ids) for completion in completions)
     logged = [metrics for scored in groups for metrics in scored.metrics]
     names = dict.fromkeys(name for metrics in logged for name in metrics)
     return {

@@ -1,13 +1,14 @@
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 
 from llm_rl.config.schema import FormatRewardConfig, MathRewardConfig
-from llm_rl.records import rollouts_of
+from llm_rl.records import Episode, Group, rollouts_of
 from llm_rl.rewards.building import build_rewards
 from llm_rl.rewards.grader import Grader
-from llm_rl.runs.rows import rollout_rows
+from llm_rl.runs.rows import batch_summary, rollout_rows
 from tests import tiny
 from tests.rewards.grading import FOUR, RIGHT, TWO, UNKNOWN, WRONG, group_of, score
 
@@ -147,3 +148,11 @@ def test_sampled_ids_reach_the_loss_unchanged_even_if_no_text_encodes_to_them(ll
     learner.policy.scorer.register_forward_pre_hook(lambda _, inputs: targets.append(inputs[0].targets.tolist()))
     assert learner.update(rollouts_of([scored.group], [[1.0]]), lr=1e-4).optimizer_steps == 1
     assert targets == [sampled]
+
+
+def test_an_episode_with_undrawn_tokens_is_graded_after_a_prefill_and_only_drawn_tokens_are_counted():
+    prompt = replace(group_of(RIGHT, prompt_ids=(tiny.BOS, FOUR)).prompt, prefill="4", prefill_tokens=1)
+    episode = Episode([TWO, FOUR, tiny.EOS], [-4.0, -4.0], "end_token", mask=[True, False, True])
+    (scored,) = score([MathRewardConfig()], Group(prompt, [episode], 0))
+    assert scored.texts == ["424"]
+    assert batch_summary([scored])["completion_tokens"] == 2
