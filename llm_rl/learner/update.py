@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llm_rl.algorithms.adaptive import adapted, starting_coefficients, with_coefficients
 from llm_rl.algorithms.kl import kl_estimate
 from llm_rl.algorithms.loss import total_loss
-from llm_rl.algorithms.steering import starting_coefficients, steered, with_coefficients
 from llm_rl.config.schema import Recipe
 from llm_rl.distributed.ranks import Ranks
 from llm_rl.learner.engine import STATE_KINDS, Engine, StateKind, TorchEngine
@@ -53,7 +53,7 @@ class UpdateReport:
     skipped_steps: int
     """Optimizer steps that were not taken because their gradient was not finite."""
     others: dict[str, float]
-    """Metrics that only some methods have, and the steered coefficients that this update used."""
+    """Metrics that only some methods have, and the adaptive coefficients that this update used."""
 
     def as_row(self) -> Row:
         """Returns all metrics in one flat row for the log."""
@@ -69,7 +69,7 @@ class Learner:
         self.optimizer_steps = 0
         """The number of optimizer steps taken in the whole run."""
         self.coefficients = starting_coefficients(recipe.algorithm)
-        """The steered coefficients that the next update will use."""
+        """The adaptive coefficients that the next update will use."""
         self.engine: Engine = (
             ZeroEngine(policy, recipe.optimizer, ranks)
             if ranks.sharding.stage
@@ -120,7 +120,7 @@ class Learner:
         means, counts = metrics.over_ranks(self._ranks)
         gap = "probe_gap" if probe else "sampler_gap"
         report = self._report(means, norms, means[gap], counts[gap])
-        self.coefficients = steered(self.recipe.algorithm, self.coefficients, means)
+        self.coefficients = adapted(self.recipe.algorithm, self.coefficients, means)
         return report
 
     def state(self, kind: StateKind) -> Iterator[tuple[str, Tensor]]:

@@ -112,7 +112,7 @@ def announce(changes: list[Change], folder: RunFolder, plan: RunPlan, step: int,
         )  # fmt: skip
 
 
-def steered_coefficients(progress: Progress, starting: dict[str, float], changes: list[Change]) -> dict[str, float]:
+def resumed_coefficients(progress: Progress, starting: dict[str, float], changes: list[Change]) -> dict[str, float]:
     """Returns the adaptive coefficients to resume with: the saved values, unless the user has just set new ones."""
     reset = {change.setting.removeprefix("algorithm.").replace(".", "_") for change in changes}
     return {name: coef if name in reset else progress.coefficients.get(name, coef) for name, coef in starting.items()}

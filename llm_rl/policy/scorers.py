@@ -19,8 +19,8 @@ from llm_rl.policy.ops.attention import IMPLEMENTATION, Attend, PackedAttention
 from llm_rl.policy.ops.fusion import fuse, unfuse
 from llm_rl.policy.ops.output_layer import OutputLayer, capped_logits
 from llm_rl.policy.packing import lay_out
-from llm_rl.policy.probe import disagreement, take_reading
 from llm_rl.policy.shards import gathering_on_use
+from llm_rl.policy.startup_check import disagreement, take_reading
 from llm_rl.records import Rollout
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from llm_rl.planning.disk_estimate import DiskEstimate
 from llm_rl.planning.memory_estimate import MemoryEstimate
 from llm_rl.planning.memory_settings import fitted_recipe, refitted_recipe
 from llm_rl.planning.out_of_memory import explaining_out_of_memory
-from llm_rl.planning.resuming import Past, announce, changed_settings, check_same_run, steered_coefficients
+from llm_rl.planning.resuming import Past, announce, changed_settings, check_same_run, resumed_coefficients
 from llm_rl.planning.run_plan import Rows, RunPlan, plan_run
 from llm_rl.policy.model import load_policy
 from llm_rl.rewards.building import GivenReward
@@ -84,7 +84,7 @@ def _run(plan: RunPlan, ranks: Ranks, folder: RunFolder, stack: ExitStack) -> No
         evaluations = work_off(backlog, plan, ranks, folder, collector)
         if step:
             learner.restore(state_reader(folder.checkpoint_path(step)), progress.optimizer_steps)
-            learner.coefficients = steered_coefficients(progress, learner.coefficients, changes)
+            learner.coefficients = resumed_coefficients(progress, learner.coefficients, changes)
 
     def begin() -> None:
         folder.begin(plan.identity(), start, plan.period(step + 1, last_step))

@@ -1,4 +1,4 @@
-"""TRPO, the critic, steered coefficients and users' surrogates."""
+"""TRPO, the critic, adaptive coefficients and users' surrogates."""
 
 from dataclasses import replace
 
@@ -10,8 +10,8 @@ from torch.func import functional_call, jacrev
 
 import llm_rl
 from llm_rl.algorithms import natural_gradient
+from llm_rl.algorithms.adaptive import adapted
 from llm_rl.algorithms.advantages import generalised_advantages
-from llm_rl.algorithms.steering import steered
 from llm_rl.config.schema import AdvantageConfig
 from llm_rl.distributed.sharding import Sharding
 from llm_rl.learner import trpo
@@ -129,7 +129,7 @@ def test_only_gae_builds_a_critic(llama):
 @pytest.mark.parametrize(("moved", "factor"), [(0.016, 2), (0.0149, 1), (0.0067, 1), (0.0066, 0.5)])
 def test_adaptive_kl_doubles_and_halves(llama, moved, factor):
     config = tiny.recipe_for(llama, "algorithm.loss={type: adaptive_kl, target: 0.01}").algorithm
-    assert steered(config, {"loss_coef": 4.0}, {"kl_moved": moved}) == {"loss_coef": 4.0 * factor}
+    assert adapted(config, {"loss_coef": 4.0}, {"kl_moved": moved}) == {"loss_coef": 4.0 * factor}
 
 
 def test_adaptive_kl_measures_the_movement_after_its_last_step_and_uses_the_new_coefficient(llama):
@@ -143,7 +143,7 @@ def test_adaptive_kl_measures_the_movement_after_its_last_step_and_uses_the_new_
 
 
 @pytest.mark.slow
-def test_a_steered_coefficient_holds_the_kl_near_its_target(recipe):
+def test_an_adaptive_coefficient_holds_the_kl_near_its_target(recipe):
     settings = [
         "run={steps: 40, eval_every: 0, save_every: 0}",
         f"run.dir={recipe.run.dir}",

@@ -10,20 +10,20 @@ _KL_GAIN = 0.25
 
 
 def starting_coefficients(config: AlgorithmConfig) -> dict[str, float]:
-    """Returns the recipe's value of each steered coefficient, under its name in the metrics."""
+    """Returns the recipe's value of each adaptive coefficient, under its name in the metrics."""
     loss = {"loss_coef": config.loss.coef} if isinstance(config.loss, AdaptiveKlLoss) else {}
     return loss | ({"kl_coef": config.kl.coef} if config.kl.target else {})
 
 
 def with_coefficients(config: AlgorithmConfig, coefficients: dict[str, float]) -> AlgorithmConfig:
-    """Returns a copy of `config` that has these values for the steered coefficients."""
+    """Returns a copy of `config` that has these values for the adaptive coefficients."""
     for name, coef in coefficients.items():
         section = name.removesuffix("_coef")
         config = config.model_copy(update={section: getattr(config, section).model_copy(update={"coef": coef})})
     return config
 
 
-def steered(config: AlgorithmConfig, coefficients: dict[str, float], measured: dict[str, float]) -> dict[str, float]:
+def adapted(config: AlgorithmConfig, coefficients: dict[str, float], measured: dict[str, float]) -> dict[str, float]:
     """Returns the coefficients for the next batch, given this batch's and its mean metrics.
 
     `config` must hold the starting values, since they set the bounds.
