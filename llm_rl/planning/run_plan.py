@@ -187,7 +187,7 @@ def plan_run(
         log.warning("%s", chosen.note)
 
     columns = dict.fromkeys(name for problems in train + held_out for name in problems.table.column_names)
-    grader = Grader(built, model.tokenizer, list(columns), recipe.run.reward_timeout_seconds)
+    grader = Grader(built, model.tokenizer, list(columns), recipe.run.reward_timeout_seconds, recipe.sampling.stop)
     longest_rollout = longest + recipe.sampling.max_new_tokens
     plan = RunPlan(recipe, model, grader, renderer, train, held_out, chosen, longest_rollout, inherited)
     sample = [p[index] for p in train + held_out for index in range(0, len(p), len(p) // 100 + 1)]

@@ -16,7 +16,7 @@ from llm_rl.rewards.calls import Call, Fault, Outcome, Score, run_calls
 from llm_rl.rewards.gym_rows import with_gym_checks
 from llm_rl.rewards.process_state import child_processes, end_processes
 from llm_rl.rewards.reply_form import WatchedText
-from llm_rl.rewards.reply_text import ReplyReader
+from llm_rl.rewards.reply_text import ReplyReader, before_stop_string
 from llm_rl.rewards.retries import Retries
 from llm_rl.rewards.roles import main_reward
 from llm_rl.rewards.time_limits import TimedOut
@@ -50,6 +50,8 @@ class Grader:
     tokenizer: Any
     column_names: list[str]
     timeout_seconds: float
+    stop: Sequence[str] = ()
+    """The recipe's stop strings."""
     _wants_messages: set[str] = field(default_factory=set)
     """The names of the rewards that expect messages even where the dataset has text."""
     _seconds_per_reply: dict[str, float] = field(default_factory=dict)
@@ -169,6 +171,8 @@ class Grader:
         content = reply.prompt.content
         content = content if isinstance(content, str) else copy.deepcopy(content)
         text = f"<think>{reply.text}" if reply.starts_in_reasoning and reward.parses_replies else reply.text
+        if reward.parses_replies and reply.episode.stop_reason == "stop_string":
+            text = before_stop_string(text, self.stop)
         if reward.name in self._wants_messages:
             content = as_messages(content)
         elif reply.prompt.was_text and not reward.is_built_in:  # the function is written for the dataset's form

@@ -8,6 +8,7 @@ from llm_rl.records import Episode, Prompt
 from llm_rl.rewards.reply_marks import ANSWER_TAGS, Effect, Mark, ReplyMarks
 from reward_models.reasoning import REASONING_TAG, outside_reasoning
 
+_LONGEST_TOKEN = 32
 _PROMPT_TAIL_TOKENS = 8
 _MOST_CONTROL_TOKENS_IN_A_MARK = 4
 
@@ -65,6 +66,18 @@ class ReplyReader:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+
+def before_stop_string(text: str, stop: Sequence[str]) -> str:
+    """Returns a stopped reply without a stop string that starts something new, such as "Question:".
+
+    It would otherwise be read as the reply's last sentence. A closing tag or punctuation, which may complete the
+    answer, stays.
+    """
+    openers = [string for string in stop if re.search(r"[^\W\d]|#", string) and "</" not in string]
+    # The last token may go on past the string. An earlier occurrence is part of a prefill.
+    starts = [text.rfind(string) for string in openers if string in text[-len(string) - _LONGEST_TOKEN :]]
+    return text[: max(starts)] if starts else text
 
 
 def _find(text: str, marks: Sequence[Mark]) -> Iterator[tuple[Effect, re.Match[str]]]:

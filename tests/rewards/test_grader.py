@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from llm_rl.config.schema import FormatRewardConfig, MathRewardConfig
-from llm_rl.records import Episode, Group, rollouts_of
+from llm_rl.records import Episode, Group, Prompt, rollouts_of
 from llm_rl.rewards.building import build_rewards
 from llm_rl.rewards.grader import Grader
 from llm_rl.runs.rows import batch_summary, rollout_rows
+from reward_models import math_reward
 from tests import tiny
 from tests.rewards.grading import FOUR, RIGHT, TWO, UNKNOWN, WRONG, group_of, score
 
@@ -156,3 +157,17 @@ def test_an_episode_with_undrawn_tokens_is_graded_after_a_prefill_and_only_drawn
     (scored,) = score([MathRewardConfig()], Group(prompt, [episode], 0))
     assert scored.texts == ["424"]
     assert batch_summary([scored])["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("stop", "reply"), [("question:", "so she has 42 left\nquestion:"), ("\nq", "it is 42\nq"), ("2", "answer: 42")]
+)
+def test_a_stop_string_hides_no_answer_from_the_math_reward_and_stays_for_users_rewards(stop, reply):
+    def sees_it(completions, **_):
+        return [float(text.endswith(stop)) for text in completions]
+
+    tokenizer = tiny.make_tokenizer()
+    grader = Grader(build_rewards([math_reward, sees_it], 10), tokenizer, [], 60, [stop])
+    episode = Episode(tokenizer.encode(reply, add_special_tokens=False), [], "stop_string")
+    (scored,) = grader.score([Group(Prompt("q", [tiny.BOS], "42"), [episode], 0)])
+    assert scored.scores == {"math": [1], "sees_it": [1]}
