@@ -27,6 +27,7 @@ def pytest_load_initial_conftests(early_config):
         if not _HAS_GPU:
             # Even in eager mode, vLLM compiles three small functions of its own, which takes a minute on a CPU.
             os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+            gc.callbacks.append(_freeze_again)
         # Imports make a million objects that live for ever. Collecting garbage among them is only a loss of time.
         gc.disable()
         for name in _SHARED_IMPORTS:
@@ -39,6 +40,12 @@ def pytest_load_initial_conftests(early_config):
     return (yield)
 
 
+def _freeze_again(phase, details):
+    """vLLM unfreezes everything when an engine stops. The next engine's start would then spend seconds collecting."""
+    if phase == "stop" and details["generation"] == 2 and not gc.get_freeze_count():
+        gc.freeze()
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     return 1 if _HAS_GPU else None  # a test may need all of the GPU's memory
@@ -49,4 +56,5 @@ def pytest_collection_finish():
 
 
 def pytest_unconfigure():
+    gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not _freeze_again]
     gc.unfreeze()  # or Triton reports its objects as leaked

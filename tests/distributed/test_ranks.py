@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import llm_rl
 from llm_rl.config.recipe_files import write_recipe
 from tests import tiny
+from tests.forking import forked
 from tests.launching import free_port, has_ended, launch, launcher, running, wait_until
 from tests.run_folders import masters, metrics, saved_steps
 
@@ -146,8 +147,12 @@ def test_a_signal_to_an_idle_rank_abandons_the_busy_one(recipe, train, tmp_path)
 
 def test_a_full_disk_on_the_main_rank_ends_all_ranks_with_its_message(recipe, train, tmp_path):
     command = launcher(*train, "run.eval_every=0", config="zero3")
-    limited = ["bash", "-c", 'ulimit -f 200; exec "$@"', "bash", *command]
-    done = subprocess.run(limited, capture_output=True, text=True, timeout=120)
+    limited = (
+        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (200 << 10, 200 << 10));"
+        "os.execve(sys.executable, sys.argv[1:], os.environ)"
+    )
+    with forked():
+        done = subprocess.run([sys.executable, "-c", limited, *command], capture_output=True, text=True, timeout=120)
     assert done.returncode != 0
     assert "error: Cannot write to" in done.stderr
     assert "lost another rank" not in done.stderr

@@ -135,7 +135,7 @@ def test_the_queue_survives_a_killed_service_a_lost_job_and_a_stop(llama, tmp_pa
 def test_cancel_leaves_no_process_behind(llama, tmp_path, launch):
     (tmp_path / "stray.py").write_text(STRAYING)
     with closing(Service(tmp_path, llama, "--reward", "stray.py:stray", *launch)) as service:
-        job = service.start(fresh=bool(launch)).create(*ENDLESS, rewards=[{"type": "python", "function": "stray"}])
+        job = service.start().create(*ENDLESS, rewards=[{"type": "python", "function": "stray"}])
         wait_until(lambda: service.step_of(job), process=service.process)
         assert [process.name() for process in service.processes_of(job)].count("sleep") == 1 + bool(launch)
         with pytest.raises(openai.ConflictError, match=job.id):
