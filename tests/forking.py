@@ -8,8 +8,9 @@ A new `python -m llm_rl train` spends over ten seconds on imports. A fork takes 
 The result is a real child process with its own environment, folder, output and exit status. The programs that it
 starts in turn, such as a launcher's ranks or a service's jobs, are forked from it.
 
-A fork does not test imports or the interpreter's shutdown, and all forks share one hash seed. So leave `forked()` out
-where those matter. `pytest --no-forks` starts every program afresh, and so does a machine with a GPU or without Linux.
+A fork does not test imports or the interpreter's shutdown. All forks share one hash seed, and a library that reads an
+environment variable on import has read it already. So leave `forked()` out where those matter.
+`pytest --no-forks` starts every program afresh, and so does a machine with a GPU or without Linux.
 """
 
 import _posixsubprocess

@@ -65,6 +65,7 @@ def texts(evaluation):
     return [[reply["completion"] for reply in row["replies"]] for row in evaluation.results]
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_as_in_training_through_one_sampler(run, tmp_path, monkeypatch, capfd):
     started, start = [], target_sampler.start_sampler
     monkeypatch.setattr(target_sampler, "start_sampler", lambda *given: started.append(1) or start(*given))

@@ -39,6 +39,7 @@ def test_a_mask_of_the_wrong_length_or_with_no_drawn_token_is_refused(mask):
 @PATHS
 @BUDGETS
 @pytest.mark.parametrize(("aggregation", "seed"), [("token", 0), ("token", 1), ("completion", 2)])
+@pytest.mark.slow
 def test_the_gradient_is_the_naive_one_over_drawn_tokens(model_folder, architecture, budget, aggregation, seed):
     folder = model_folder(architecture)
     naive = tiny.load_naive(folder)
@@ -78,6 +79,7 @@ def test_only_drawn_tokens_reach_the_output_layer(model_folder, architecture):
 
 
 @PATHS
+@pytest.mark.slow
 def test_the_kl_and_the_probe_cover_drawn_tokens_alone(model_folder, architecture):
     folder = model_folder(architecture)
     learner = tiny.learner_for(folder, "algorithm.kl.coef=0.5", "memory.micro_batch_tokens=40")
@@ -98,6 +100,7 @@ def test_the_kl_and_the_probe_cover_drawn_tokens_alone(model_folder, architectur
 
 @PATHS
 @BUDGETS
+@pytest.mark.slow
 def test_the_critic_steps_from_one_drawn_token_to_the_next(model_folder, architecture, budget):
     folder = model_folder(architecture)
     gae = "algorithm.advantage={type: gae, gamma: 0.9, lam: 0.8}"

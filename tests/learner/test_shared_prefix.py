@@ -56,6 +56,7 @@ def test_completions_longer_than_their_prompts_in_the_fused_kernel(llama, monkey
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("lora", ["null", "{rank: 4}", "{rank: 4, targets: [q_proj]}"])
 @pytest.mark.parametrize("method", ["loss: {type: adaptive_kl}", "advantage: {type: gae}"])
+@pytest.mark.slow
 def test_no_pass_sees_a_prefix_computed_with_other_weights(llama, monkeypatch, method, lora, recompute):
     """The reference, each mini-batch and each epoch have weights of their own."""
     algorithm = f"algorithm={{{method}, kl: {{coef: 0.5}}, epochs: 2, minibatches: 2}}"

@@ -29,6 +29,7 @@ def best_at_3(completions, trainer_state):
         (["run.save_every=2", "run.keep_weights=best"], [3, 8, 9]),
     ],
 )
+@pytest.mark.slow
 def test_the_best_step_is_always_there_and_the_estimate_covers_the_peak(recipe, monkeypatch, settings, kept):
     plans, sizes, flush = [], [], checkpoints.flush_to_disk
 

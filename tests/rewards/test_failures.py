@@ -26,6 +26,7 @@ from llm_rl.rewards.grader import Grader, rank_failures
 from tests import tiny
 from tests.rewards.grading import FOUR, RIGHT, WRONG, group_of, score
 
+pytestmark = pytest.mark.slow
 BAD = [FOUR, tiny.EOS]
 
 

@@ -243,6 +243,7 @@ def test_base_weights_are_bit_identical_after_100_lora_syncs(llama, backend):
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.slow
 def test_the_embedded_sampler_agrees_with_the_trainer_on_every_architecture(model_folder, architecture):
     rig = Rig("embedded", "cpu", model_folder(architecture))
     groups = rig.sample(count=12, temperature=2.0)

@@ -265,6 +265,7 @@ def test_python_objects_and_passes_over_the_data(recipe):
 
 @pytest.mark.parametrize("architecture", ["lfm2", "qwen3_moe", "gpt2"])
 @TUNINGS
+@pytest.mark.slow
 def test_other_architectures_train_save_and_resume(recipe, model_folder, architecture, lora):
     settings = [
         f"model.name={model_folder(architecture)}",
