@@ -109,10 +109,8 @@ class Grader:
         asked = replace(group.prompt, token_ids=group.prompt.token_ids[:start])
         prefill = group.prompt.token_ids[start:]
         opened = self._reader.opens_reasoning(asked)
-        return [
-            _Reply(group.prompt, c, self._reader.text(asked, replace(c, token_ids=prefill + c.token_ids)), opened)
-            for c in group.episodes
-        ]
+        texts = (self._reader.text(asked, Episode(prefill + e.token_ids, [], e.stop_reason)) for e in group.episodes)
+        return [_Reply(group.prompt, e, text, opened) for e, text in zip(group.episodes, texts, strict=True)]
 
     def _trial_reply(self, prompt: Prompt) -> _Reply:
         token_ids = self.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False)
@@ -211,7 +209,8 @@ def _record(reply: _Reply, name: str, outcome: Score) -> None:
 def rank_failures(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     """Returns the groups, with the lowest total given to each reply that broke a reward, so breaking never pays."""
     scored_totals = {total for scored in groups for total in scored.rewards if total is not None}
-    # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing. So try 0.
+    # If all other totals are equal, as with a reward that either passes or raises, a tie would teach nothing.
+    # The reply then gets 0, if that is lower.
     lowest = min(scored_totals | {0.0} if len(scored_totals) == 1 else scored_totals, default=None)
 
     def totals(scored: ScoredGroup) -> list[float | None]:

@@ -15,7 +15,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 def batch_summary(groups: Sequence[ScoredGroup]) -> Row:
     """Returns the reward and length metrics that training steps and evaluations share."""
     completions = [completion for scored in groups for completion in scored.group.episodes]
-    tokens = sum(len(completion.token_ids) for completion in completions)
+    tokens = sum(len(completion.drawn_ids) for completion in completions)
     logged = [metrics for scored in groups for metrics in scored.metrics]
     names = dict.fromkeys(name for metrics in logged for name in metrics)
     return {
@@ -42,7 +42,10 @@ def training_summary(groups: Sequence[ScoredGroup]) -> Row:
 def rollout_rows(
     groups: Sequence[ScoredGroup], advantages: Mapping[int, Sequence[float]] | None = None
 ) -> Iterator[Row]:
-    """Yields a row for each reply. `advantages` is by group index, without dropped groups; None in an evaluation."""
+    """Yields a row of the rollout log for each reply.
+
+    `advantages` maps a group's index to its advantages, and leaves out dropped groups. It is None in an evaluation.
+    """
     for number, scored in enumerate(groups):
         values = (advantages or {}).get(number)
         for index, completion in enumerate(scored.group.episodes):
