@@ -1,5 +1,6 @@
 """Which tests are skipped, and in what order they run. The shared fixtures are in fixtures.py."""
 
+import gc
 import importlib.util
 
 import pytest
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
         return next(place for place, start in enumerate((*LONGEST_FIRST, "")) if item.nodeid.startswith(start))
 
     items.sort(key=place)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise every full garbage collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

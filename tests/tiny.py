@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from functools import cache
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -40,7 +41,7 @@ ARCHITECTURES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
-    "gpt_neox": {},
+    "gpt_neox": {"intermediate_size": 128},
     "granite": {"logits_scaling": 4.0},
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -257,20 +258,27 @@ SMALL_UPDATE_TOLERANCE = 0.25
 
 
 def small_update_error(folder, ranks):
-    """Returns the relative error of 100 bf16 steps at 1e-6, restored half-way, against the same steps in fp32."""
-    rollouts, moved = make_rollouts(shape=[(4, (6, 9))]), {}
+    """Returns the relative error of 100 bf16 steps at 1e-6, restored half-way, against plain torch's steps in fp32."""
+    return relative_error(_small_updates(folder, "bfloat16", ranks), _small_updates_in_fp32(folder))
+
+
+@cache
+def _small_updates_in_fp32(folder):
+    return _small_updates(folder, "float32", CPU)
+
+
+def _small_updates(folder, dtype, ranks):
+    rollouts = make_rollouts(shape=[(4, (6, 9))])
     for rollout in rollouts:  # pins the sampler weight at its cap, so that the gradient barely drifts
         rollout.episode.logprobs[:] = [-50.0] * rollout.trained_tokens
-    for dtype in ("float32", "bfloat16"):
-        settings = (folder, f"model.dtype={dtype}", "algorithm.kl.coef=0")
-        learner = learner_for(*settings, ranks=ranks)
-        start = snapshot(learner)
-        for step in range(100):
-            if step == 50 and dtype == "bfloat16":
-                learner = restored(learner, learner_for(*settings, ranks=ranks))
-            learner.update(rollouts, lr=1e-6)
-        moved[dtype] = {name: value - start[name] for name, value in learner.state("master")}
-    return relative_error(moved["bfloat16"], moved["float32"])
+    settings = (folder, f"model.dtype={dtype}", "algorithm.kl.coef=0")
+    learner = learner_for(*settings, ranks=ranks)
+    start = snapshot(learner)
+    for step in range(100):
+        if step == 50 and dtype == "bfloat16":
+            learner = restored(learner, learner_for(*settings, ranks=ranks))
+        learner.update(rollouts, lr=1e-6)
+    return {name: value - start[name] for name, value in learner.state("master")}
 
 
 def restored(source, target):
