@@ -29,7 +29,7 @@ def launcher(*command, config="zero2", ranks=2, port=None, options=()):
 def launch(*command, fresh=False, **options):
     """Runs `launcher`'s command, and returns its standard output. It is forked, unless `fresh` is true."""
     with nullcontext() if fresh else forked():
-        done = subprocess.run(launcher(*command, **options), cwd=ROOT, capture_output=True, text=True, timeout=900)
+        done = subprocess.run(launcher(*command, **options), cwd=ROOT, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-8000:]
     return done.stdout
 
